@@ -19,7 +19,7 @@ _NAMES = {
     # What a plug-in needs.
     "longchar.batch": ("Example",),
     "longchar.checkpoints.families": ("FAMILIES", "Family"),
-    "longchar.models.front_ends": ("FRONT_ENDS", "FrontEnd", "Latents"),
+    "longchar.models.front_ends": ("FRONT_ENDS", "BorderFrontEnd", "FrontEnd", "Latents"),
     "longchar.models.heads": ("HEADS", "Head"),
     "longchar.models.losses": ("LossTerm",),
     "longchar.tasks.catalog": ("TASKS", "Task"),

@@ -1,10 +1,23 @@
 """What passes from the data to the model."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
+
+# The border at an id that starts a latent, and at one that starts a later part of a latent.
+NEW_LATENT, NEW_PART = 1, 2
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """How many latents a row can hold. Under `jit` it stays a number, and so can be a shape."""
+
+    latents: int
 
 
 class Example(NamedTuple):
@@ -12,7 +25,8 @@ class Example(NamedTuple):
 
     A decoder learns `targets`. Masked tokens and tags are targets too, which stand at
     `target_positions` of the input. A head for whole texts learns `label`. In a mixture of tasks,
-    `head_offset` is the first of the head's outputs that are this example's.
+    `head_offset` is the first of the head's outputs that are this example's. `borders` are for a
+    front end that chooses its own, and are 0 at an id that starts nothing.
     """
 
     inputs: Int[np.ndarray, "input"]
@@ -22,13 +36,22 @@ class Example(NamedTuple):
     head_offset: int = 0
     global_positions: Sequence[int] = (0,)
     target_positions: Int[np.ndarray, "target"] | None = None
+    borders: Int[np.ndarray, "input"] | None = None
+
+    @property
+    def size(self) -> int:
+        """What it is batched by: its number of latents if that is known, or else of ids."""
+        if self.borders is None:
+            return len(self.inputs)
+        return int(np.count_nonzero(self.borders == NEW_LATENT))
 
 
 class Batch(NamedTuple):
     """Rows of examples. Segment n of a row's targets belongs to segment n of its inputs.
 
     -1 marks an empty row's `head_offsets`, an unused slot, and a target without an anchor. An
-    objective may set `anchors`, which point each target at a position of the input.
+    objective may set `anchors`, which point each target at a position of the input. With `room`,
+    the front end keeps to `borders`, and does not look for its own.
     """
 
     inputs: Int[Any, "batch input"]
@@ -40,7 +63,9 @@ class Batch(NamedTuple):
     head_offsets: Int[Any, "batch"]
     global_positions: Int[Any, "batch slots"]
     target_positions: Int[Any, "batch target"]
+    borders: Int[Any, "batch input"]
     anchors: Int[Any, "batch target"] | None = None
+    room: Room | None = None
 
 
 def pack(
@@ -51,10 +76,12 @@ def pack(
     *,
     slots: int = 1,
     label_size: int = 1,
+    latents: int = 0,
 ) -> Batch:
     """Lays out each row's examples, with every input starting on a multiple of `alignment`.
 
-    A row's first `slots` global positions are kept.
+    A row's first `slots` global positions are kept. `latents` is the room in a row, for examples
+    with borders.
     """
     inputs_shape, targets_shape = (len(rows), input_length), (len(rows), target_length)
     batch = Batch(
@@ -67,8 +94,12 @@ def pack(
         head_offsets=np.array([row[0].head_offset if row else -1 for row in rows], np.int32),
         global_positions=np.full((len(rows), slots), -1, np.int32),
         target_positions=np.zeros(targets_shape, np.int32),
+        borders=np.zeros(inputs_shape, np.int8),
+        room=Room(latents) if latents else None,
     )
     for row, examples in enumerate(rows):
+        if latents and (needed := sum(example.size for example in examples)) > latents:
+            raise ValueError(f"a row has {needed} latents, and room for {latents}")
         input_at = target_at = 0
         global_positions: list[int] = []
         for segment, example in enumerate(examples, 1):
@@ -79,6 +110,8 @@ def pack(
             batch.targets[row, targets] = example.targets
             batch.target_segments[row, targets] = segment
             global_positions += [input_at + at for at in example.global_positions]
+            if example.borders is not None:
+                batch.borders[row, inputs] = example.borders
             if len(example.label):
                 batch.labels[row, : len(example.label)] = example.label
             if example.target_positions is not None:
@@ -90,14 +123,15 @@ def pack(
 
 def padded(batch: Batch, input_multiple: int, target_multiple: int) -> Batch:
     """The batch with both of its lengths rounded up."""
-    multiples = dict.fromkeys(("inputs", "input_segments"), input_multiple)
+    multiples = dict.fromkeys(("inputs", "input_segments", "borders"), input_multiple)
     multiples |= dict.fromkeys(("targets", "target_segments", "target_positions"), target_multiple)
     return batch._replace(
+        room=batch.room and Room(round_up(batch.room.latents, input_multiple)),
         **{
             name: np.pad(array, ((0, 0), (0, -array.shape[1] % multiples[name])))
             for name, array in batch._asdict().items()
             if name in multiples
-        }
+        },
     )
 
 

@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict, FieldReference
@@ -14,7 +14,8 @@ from longchar.settings import Settings, positive, signed
 
 LANGUAGE = "{language}"
 
-NoiseKind = Literal["swap", "drop", "repeat", "keyboard", "case", "space"]
+NoiseKind = Literal["swap", "drop", "repeat", "keyboard", "case", "space", "insert", "replace"]
+TYPOS: tuple[NoiseKind, ...] = "swap", "drop", "repeat", "keyboard", "case", "space"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +80,7 @@ class DataConfig(Settings):
 class NoiseConfig(Settings):
     train: float = 0.0
     eval: float = 0.0
-    kinds: tuple[NoiseKind, ...] = get_args(NoiseKind)
+    kinds: tuple[NoiseKind, ...] = TYPOS
 
     def check(self) -> None:
         self.require(max(self.train, self.eval) <= 1, "train and noise.eval must be at most 1")

@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
+
+from longchar.periodic import every
 
 log = logging.getLogger(__name__)
 
@@ -55,20 +56,16 @@ def bar_has_moved() -> None:
 @contextlib.contextmanager
 def reporting_silences(description: str) -> Iterator[None]:
     """For a command. A library call starts no thread, and reports nothing."""
-    is_over, package = threading.Event(), logging.getLogger("longchar")
+    package = logging.getLogger("longchar")
 
-    def watch() -> None:
-        while not is_over.wait(SILENCE_SECONDS / 10):
-            if time.monotonic() > _clock.last + SILENCE_SECONDS:
-                log.info("Still %s", _activities[-1])
+    def break_silence() -> None:
+        if time.monotonic() > _clock.last + SILENCE_SECONDS:
+            log.info("Still %s", _activities[-1])
 
     _clock.emit()
     package.addHandler(_clock)
-    with activity(description):
-        (watcher := threading.Thread(target=watch, daemon=True)).start()
-        try:
+    try:
+        with activity(description), every(SILENCE_SECONDS / 10, break_silence):
             yield
-        finally:
-            is_over.set()
-            watcher.join()
-            package.removeHandler(_clock)
+    finally:
+        package.removeHandler(_clock)

@@ -1,10 +1,12 @@
-"""The ids of byte models: padding, end of text, one unused id, 256 bytes, then the sentinels."""
+"""The ids of byte models: padding, end and start of text, 256 bytes, then the sentinels."""
 
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
 PAD = 0
 EOS = 1
+# Only a byteified model uses it, where its parent has such an id.
+BOS = 2
 FIRST_BYTE = 3
 FIRST_SENTINEL = FIRST_BYTE + 256
 VOCAB_SIZE = 384

@@ -11,6 +11,7 @@ import pytest
 from longchar.checkpoints.config_file import read_config
 from longchar.checkpoints.metrics_file import read_metrics
 from longchar.cli.main import COMMANDS, main
+from longchar.data.python_docs import python_docs
 from longchar.tasks import catalog
 from tests.glue_files import write_glue
 from tests.helpers import ROOT, SMALL_MODEL, free_port, run_python, sentences
@@ -124,6 +125,17 @@ def test_bring_a_longformer():
         write(f"movie_reviews/{['pos', 'neg'][index % 2]}/{index}.txt", text)
     follow("longformer.md")
     assert "eval/own/accuracy" in read_metrics(Path("runs/long"))[-1]
+
+
+def test_byteify_a_public_model(capsys):
+    write("my_texts/docs.txt", b"\n".join(python_docs()).decode())
+    write_glue(Path("glue_data"))
+    for line in blocks("byteify.md")[0][1].replace("\\\n", " ").splitlines():
+        arguments = shlex.split(line)[1:]
+        small = ["--config.train.steps=1", "--config.eval.max_examples=2"]
+        main([*arguments, *small] if arguments[0] == "train" else arguments)
+    output = capsys.readouterr().out
+    assert all(part in output for part in ("noisy_agreement", "read as: ", "| glue/sst2 "))
 
 
 def test_use_the_modules_in_my_own_model():

@@ -60,19 +60,23 @@ def longformer(tokenizer, tmp_path_factory):
     return folder, save(model, tokenizer, folder)
 
 
-@pytest.fixture(scope="module")
-def led(tokenizer, tmp_path_factory):
+def small_led(positions=128):
     torch.manual_seed(0)
     sizes = {"layers": 2, "attention_heads": 3, "ffn_dim": 32}
     config = transformers.LEDConfig(
         d_model=24,
         attention_window=[8, 4],
-        max_encoder_position_embeddings=128,
-        max_decoder_position_embeddings=80,
+        max_encoder_position_embeddings=positions,
+        max_decoder_position_embeddings=positions * 5 // 8,
         **{f"{stack}_{k}": v for stack in ("encoder", "decoder") for k, v in sizes.items()},
     )
+    return transformers.LEDForConditionalGeneration(config)
+
+
+@pytest.fixture(scope="module")
+def led(tokenizer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("led")
-    return folder, save(transformers.LEDForConditionalGeneration(config), tokenizer, folder)
+    return folder, save(small_led(), tokenizer, folder)
 
 
 def peer_inputs(tokenizer, global_positions):

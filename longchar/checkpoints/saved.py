@@ -103,13 +103,14 @@ def place(tensors: Mapping[str, np.ndarray], shapes: Any, source: str) -> Any:
     problems += [f"{name} is missing" for name in sorted(wanted.keys() - tensors.keys())]
     problems += [f"{name} is unexpected" for name in sorted(tensors.keys() - wanted.keys())]
     _refuse(source, problems)
-    arrays = {
-        name: jax.make_array_from_callback(
-            like.shape, like.sharding, np.asarray(tensors[name], np.float32).__getitem__
-        )
-        for name, like in wanted.items()
-    }
+    arrays = {name: to_shape(tensors[name], like) for name, like in wanted.items()}
     return unflatten_dict(arrays, sep="/")
+
+
+def to_shape(array: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """The array as float32, on the devices of a shape's sharding."""
+    values = np.asarray(array, np.float32)
+    return jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
 
 
 def _misfits(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:

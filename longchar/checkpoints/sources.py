@@ -13,7 +13,8 @@ from longchar.checkpoints.metrics_file import METRICS_FILE, best_row, has_finish
 from longchar.checkpoints.saved import SavedModel
 from longchar.checkpoints.tasks_file import read_task_definitions
 from longchar.config import RunConfig
-from longchar.data.tokenizer import ByteTokenizer, SubwordTokenizer
+from longchar.data.byteified import ByteifiedTokenizer
+from longchar.data.tokenizer import ByteTokenizer, SubwordTokenizer, Tokenizer
 from longchar.errors import UserError
 from longchar.paths import to_path
 
@@ -36,8 +37,7 @@ def open_saved(source: str, step: int | None = None, must_be_final: bool = False
     if is_imported:
         return hugging_face.open_model(source, folder)
     config = read_config(folder)
-    has_subwords = config.model.tokenizer == "subwords"
-    tokenizer = SubwordTokenizer.read(folder) if has_subwords else ByteTokenizer()
+    tokenizer = _read_tokenizer(folder, config)
     tasks = read_task_definitions(folder)
     if is_export:
         weights = functools.partial(read_weights, folder)
@@ -49,6 +49,13 @@ def open_saved(source: str, step: int | None = None, must_be_final: bool = False
 
     checksums = store.checksums_file(folder / "checkpoints", chosen)
     return SavedModel(source, config.at_step(chosen), tokenizer, read, [checksums], tasks)
+
+
+def _read_tokenizer(folder: Path, config: RunConfig) -> Tokenizer:
+    if not config.model.has_subwords:
+        return ByteTokenizer()
+    subwords = SubwordTokenizer.read(folder)
+    return ByteifiedTokenizer(subwords) if config.model.tokenizer == "byteified" else subwords
 
 
 def split_step(source: str, step: int | None = None) -> tuple[Path, int | None]:

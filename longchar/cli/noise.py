@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data_dir", help="the tasks' official folders, or TFDS data")
     add("--split", choices=["validation", "test"], default="validation")
     add("--levels", type=levels, default=LEVELS, help="chances of a typo at each character")
-    add("--kinds", help="some of swap,drop,repeat,keyboard,case,space; by default all")
+    add("--kinds", help="as noise.kinds; by default swap,drop,repeat,keyboard,case,space")
     add("--output", type=output_file, help="a JSON file for the scores")
     add("--plot", type=picture_file, help="a .png, .svg or .pdf file for the curves")
     add_runtime_arguments(parser)

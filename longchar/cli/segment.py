@@ -1,4 +1,4 @@
-"""Show which blocks of bytes a model's GBST weighs most, as a heat map.
+"""Show which blocks of bytes a model weighs most as a heat map, and a byteified one's chunks.
 
 examples:
   longchar segment --model=runs/a "on subword tokenization"
@@ -12,6 +12,7 @@ from longchar.cli.process import start_process
 from longchar.cli.shared_flags import add_model_arguments, picture_file
 from longchar.errors import UserError
 from longchar.limits import PICTURE_BYTES, require_within
+from longchar.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,14 @@ def run(flags: argparse.Namespace) -> None:
     from longchar.experiments import heat_map
     from longchar.inference.model import load
 
-    weights = load(flags.model, step=flags.step, attention="xla").segment(flags.text)
+    model = load(flags.model, step=flags.step, attention="xla")
+    weights = model.segment(flags.text)
+    chunks = model.chunks(flags.text) if model.has_chunks else []
+    if chunks:
+        weights = weights[:, : max(len(chunk.text.encode()) for chunk in chunks)]
     print(heat_map.as_text(flags.text, weights, shutil.get_terminal_size().columns))
+    if chunks:
+        print("\nchunks:  " + "|".join(printable(chunk.text) for chunk in chunks))
+        print("read as: " + "|".join(printable(chunk.subword or chunk.text) for chunk in chunks))
     if flags.output:
         heat_map.draw(flags.text, weights, flags.output)

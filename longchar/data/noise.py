@@ -1,5 +1,6 @@
 """Typing mistakes, random case and lost spaces."""
 
+import string
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,6 +43,8 @@ def _edits(character: str, following: str, draw: float) -> dict[str, str]:
     if near := _NEIGHBOURS.get(character.lower()):
         key = near[int(draw * len(near))]
         edits["keyboard"] = key.upper() if character.isupper() else key
+    if (letter := string.ascii_lowercase[int(draw * 26)]) != character and character.isalpha():
+        edits |= {"insert": character + letter, "replace": letter}
     if character.swapcase() != character:
         edits["case"] = character.swapcase()
     return edits

@@ -44,6 +44,7 @@ def training_batches(
     rows: Sequence[int],
     temperature: float = 1.0,
     slots: int = 1,
+    latents: int = 0,
 ) -> grain.MapDataset[Batch]:
     """Item n holds the given rows of step n's global batch, and reading it reads no others.
 
@@ -68,7 +69,8 @@ def training_batches(
 
     def batch(step: int) -> Batch:
         examples = [row(step * batch_size + int(offset)) for offset in rows]
-        return pack(examples, maker.input_length, maker.target_length, alignment, slots=slots)
+        lengths = maker.input_length, maker.target_length
+        return pack(examples, *lengths, alignment, slots=slots, latents=latents)
 
     return grain.MapDataset.range(2**62 // batch_size).map(batch)
 

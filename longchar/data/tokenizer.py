@@ -19,6 +19,10 @@ _MERGE_FILES = ("vocab.json", "merges.txt")
 
 
 class Tokenizer(Protocol):
+    @property
+    def for_targets(self) -> "Tokenizer":
+        """The tokenizer of what a decoder writes, which `decode` reads."""
+
     def encode(self, texts: Sequence[str]) -> list[Int[np.ndarray, "length"]]:
         """Each text's ids, with EOS last."""
 
@@ -37,6 +41,10 @@ class Tokenizer(Protocol):
 
 
 class ByteTokenizer:
+    @property
+    def for_targets(self) -> Tokenizer:
+        return self
+
     def encode(self, texts: Sequence[str]) -> list[Int[np.ndarray, "length"]]:
         return [np.append(vocabulary.encode(text), np.int32(vocabulary.EOS)) for text in texts]
 
@@ -64,6 +72,14 @@ class SubwordTokenizer:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self._tokenizer = tokenizer
+
+    @property
+    def for_targets(self) -> Tokenizer:
+        return self
+
+    @property
+    def backend(self) -> tokenizers.Tokenizer:
+        return self._tokenizer
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -121,6 +137,14 @@ class SubwordTokenizer:
 def _whole(text: str) -> str:
     """JSON can hold half of a surrogate pair, which `tokenizers` refuses."""
     return text.encode(errors="replace").decode()
+
+
+def id_of_each_byte(tokenizer: Tokenizer, text: str) -> Int[np.ndarray, "bytes"]:
+    """For a tokenizer of bytes. White space that it leaves out goes with the next id."""
+    characters, ends = ByteTokenizer().spans(text)[:-1, 0], tokenizer.spans(text)[:, 1]
+    place = np.arange(len(characters)) - np.searchsorted(characters, characters)
+    first = np.searchsorted(np.maximum.accumulate(ends), characters, "right")
+    return (first + place).clip(max=len(ends) - 1)
 
 
 def to_examples(

@@ -27,15 +27,18 @@ class Character(NamedTuple):
 
 def as_text(text: str, weights: Weights, columns: int) -> str:
     """Each byte is two columns wide, which leaves room for a wide character."""
-    blocks = []
-    for characters, part in _lines(text, weights, max((columns - 2) // 2, 4)):
+    blocks, margin = [], len(str(weights.shape[1])) + 1
+    for characters, part in _lines(text, weights, max((columns - margin) // 2, 4)):
         shades = np.rint(part.T * (len(_SHADES) - 1)).astype(int)
-        rows = [f"{i} " + "".join(2 * _SHADES[x] for x in row) for i, row in enumerate(shades, 1)]
+        rows = [
+            str(i).ljust(margin) + "".join(2 * _SHADES[x] for x in row)
+            for i, row in enumerate(shades, 1)
+        ]
         labels = (
             label + ("─" if size > 1 else " ") * (2 * size - _columns(label))
             for label, _, size in characters
         )
-        blocks.append("\n".join([*rows, "  " + "".join(labels)]))
+        blocks.append("\n".join([*rows, " " * margin + "".join(labels)]))
     return "\n\n".join(blocks)
 
 

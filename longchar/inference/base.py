@@ -65,7 +65,7 @@ class BaseModel:
         self._require_decoder()
         if not choices:
             return np.zeros((len(examples), 0), np.float32)
-        ids = tuple(tuple(choice.tolist()) for choice in self.tokenizer.encode(choices))
+        ids = tuple(tuple(choice.tolist()) for choice in self.tokenizer.for_targets.encode(choices))
         rows = self.runner.map(
             programs.choice_scores, examples, ids, copies=len(ids), decoded=max(map(len, ids))
         )

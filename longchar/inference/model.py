@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -11,9 +11,10 @@ from jaxtyping import Float
 from longchar import vocabulary
 from longchar.batch import Example, bucket
 from longchar.checkpoints.sources import open_saved
+from longchar.data.byteified import ByteifiedTokenizer
 from longchar.data.corruption import require_span_corruption
 from longchar.data.files import find_field
-from longchar.data.tokenizer import to_examples
+from longchar.data.tokenizer import id_of_each_byte, to_examples
 from longchar.errors import UserError
 from longchar.inference import filling, programs
 from longchar.inference.base import BaseModel
@@ -21,6 +22,7 @@ from longchar.inference.prediction import predict_tasks
 from longchar.inference.runner import Runner
 from longchar.mesh import make_mesh
 from longchar.models.front_ends import front_end_of
+from longchar.models.front_ends.chunks import Chunks
 from longchar.models.kernel_check import check_kernel
 from longchar.tasks.catalog import find_tasks
 from longchar.tasks.task import Task
@@ -31,13 +33,21 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+class Chunk(NamedTuple):
+    """`subword` is the likeliest of the parent's, and is empty where the parent has none."""
+
+    text: str
+    subword: str
+    probability: float
+
+
 class Model(BaseModel):
     """Only `predict` truncates. A sample depends on the seed and the text's place in the list."""
 
     def encode(
         self, texts: Iterable[str], *, global_positions: Iterable[Sequence[int]] | None = None
     ) -> list[Float[np.ndarray, "positions width"]]:
-        """The encoder's output for each text: a position per `downsample` ids, EOS included.
+        """The encoder's output for each text: a position for each latent, EOS included.
 
         `global_positions` has, for each text, the indices of its global ids; by default the first.
         """
@@ -100,9 +110,28 @@ class Model(BaseModel):
         return labels
 
     def segment(self, text: str) -> Float[np.ndarray, "bytes block_sizes"]:
-        """For each UTF-8 byte, GBST's weight on the block of 1, 2, ... bytes that holds it."""
-        [example] = self._examples([text])
-        return self.runner.map(programs.block_weights, [example])[0][: example.text_bytes]
+        """For each UTF-8 byte, the weight on the block of 1, 2, ... bytes that holds it."""
+        [weights] = self.runner.map(programs.block_weights, self._examples([text]))
+        return weights[id_of_each_byte(self.tokenizer, text)]
+
+    @property
+    def has_chunks(self) -> bool:
+        return issubclass(front_end_of(self.config.model), Chunks)
+
+    def chunks(self, text: str) -> list[Chunk]:
+        """How a byteified model cuts the text, and what it takes each piece for."""
+        if not (self.has_chunks and isinstance(self.tokenizer, ByteifiedTokenizer)):
+            raise UserError("only a byteified model has chunks")
+        [example] = self.runner.with_borders(self._examples([text]))
+        [(subwords, probabilities)] = self.runner.map(programs.chunk_readings, [example])
+        assert example.borders is not None
+        pieces = np.split(example.inputs, np.flatnonzero(example.borders)[1:])
+        spellings = self.tokenizer.subwords.spellings
+        return [
+            Chunk(vocabulary.decode(piece), vocabulary.decode(spellings[subword]), float(chance))
+            for piece, subword, chance in zip(pieces, subwords, probabilities, strict=False)
+            if vocabulary.is_byte(piece).all()
+        ]
 
     def fill(self, pieces: Iterable[str], max_length: int = 256) -> list[str]:
         """A guess of up to `max_length` bytes for each gap between the `pieces` of one text."""

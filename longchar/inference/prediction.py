@@ -14,6 +14,7 @@ from longchar.errors import UserError
 from longchar.inference import programs
 from longchar.inference.base import BaseModel
 from longchar.models.config import ModelConfig
+from longchar.tasks.borders import passages_for
 from longchar.tasks.inputs import Passage
 from longchar.tasks.metrics import language_means
 from longchar.tasks.outputs import Output
@@ -66,8 +67,9 @@ def predict_tasks(
     alike: dict[programs.DecodeOptions, list[Example]] = collections.defaultdict(list)
     for task, inputs in jobs:
         require_fitting_head(config.model, [] if config.model.has_decoder else model.tasks, task)
-        passages, truncated = task.output.passages(
-            task.encoder(model.tokenizer, config.data), inputs
+        encoder = task.encoder(model.tokenizer, config.data)
+        passages, truncated = passages_for(
+            config.model, task.output, encoder, inputs, model.runner.with_borders
         )
         examples = [passage.example for own in passages for passage in own]
         if options := _decode_options(config, task.output, decoding):

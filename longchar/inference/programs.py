@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from longchar.batch import Batch, Example, pack
-from longchar.errors import UserError
 from longchar.models import decoding
+from longchar.models.front_ends.chunks import cut
 from longchar.models.losses import target_losses
 from longchar.models.transformer import Transformer
 
@@ -32,8 +32,9 @@ def latents(bound: Transformer, batch: Batch, keys: Array) -> tuple[Array, Array
 
 def hidden_states(bound: Transformer, batch: Batch, keys: Array) -> tuple[Array, Array]:
     """Each layer's input and then the encoder's output, by position; and which are not padding."""
-    encoded, sown = _encoded_and_sown(bound, batch)
-    [inputs] = sown["encoder"]["layers"]["hidden_state"]
+    module, variables = bound.unbind()
+    encoded, sown = module.apply(variables, batch, method="encode", mutable="intermediates")
+    [inputs] = sown["intermediates"]["encoder"]["layers"]["hidden_state"]
     states = jnp.concatenate([inputs, encoded.latents[None]]).astype(jnp.float32)
     return jnp.moveaxis(states, 0, 2), encoded.segments != 0
 
@@ -41,16 +42,23 @@ def hidden_states(bound: Transformer, batch: Batch, keys: Array) -> tuple[Array,
 def block_weights(
     bound: Transformer, batch: Batch, keys: Array
 ) -> Float[Array, "batch input sizes"]:
-    _, sown = _encoded_and_sown(bound, batch)
-    if "block_weights" not in (own := sown.get(bound.config.front_end_name, {})):
-        raise UserError("this model has no GBST, so it has no block weights")
-    return own["block_weights"][0]
+    def weights(model: Transformer) -> Array:
+        return model.front_end.block_weights(batch.inputs, batch.input_segments, model.shared)
 
-
-def _encoded_and_sown(bound: Transformer, batch: Batch) -> tuple[Any, Any]:
     module, variables = bound.unbind()
-    encoded, sown = module.apply(variables, batch, method="encode", mutable="intermediates")
-    return encoded, sown["intermediates"]
+    return module.apply(variables, method=weights, mutable="intermediates")[0]
+
+
+def borders(bound: Transformer, batch: Batch, keys: Array) -> Int[Array, "batch input"]:
+    return bound.front_end.borders(batch.inputs, batch.input_segments).astype(jnp.int8)
+
+
+def chunk_readings(bound: Transformer, batch: Batch, keys: Array) -> tuple[Array, Array]:
+    """For each chunk of a byteified model, the likeliest subword and its probability."""
+    assert batch.room
+    count = batch.room.latents * bound.front_end.places(bound.config)
+    chunked = cut(batch.inputs, batch.input_segments, batch.borders, count)
+    return bound.front_end.read(chunked, bound.shared.embed).by_context.best()
 
 
 def losses(bound: Transformer, batch: Batch, keys: Array) -> Float[Array, "batch target"]:

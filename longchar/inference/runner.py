@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,15 +13,27 @@ from jaxtyping import Array
 from tqdm import tqdm
 
 from longchar.batch import Batch, Example, bucket, pack, round_up
+from longchar.inference import programs
 from longchar.mesh import local_rows, replicated, row_shards, to_devices
-from longchar.models.capacity import require_lengths, with_global_slots
+from longchar.models.capacity import padded_ids, require_lengths, with_global_slots
 from longchar.models.config import ModelConfig
+from longchar.models.front_ends import finds_borders
 from longchar.models.transformer import Transformer, kinds_of
 from longchar.terminal import activity, bar_has_moved
 
 TOKENS_PER_DEVICE = 8192
 # A compilation takes about as long as this many weights applied to one token.
 _COMPILATION_COST = 1e12
+_BORDER_ROW = 1024
+
+
+class Shaped(NamedTuple):
+    """A batch's rows, with -1 for an empty one, and its padded lengths."""
+
+    indices: np.ndarray
+    ids: int
+    targets: int
+    latents: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,44 +59,91 @@ class Runner:
         To size its batches, say how many `copies` of a row the program makes, and how many
         positions it decodes for each.
         """
-        results: list[Any] = [None] * len(examples)
+        examples = self.with_borders(examples)
         for example in examples:
-            require_lengths(self.config, len(example.inputs), len(example.targets) + decoded)
+            lengths = len(example.inputs), len(example.targets) + decoded
+            require_lengths(self.config, *lengths, example.size)
         examples, slots = with_global_slots(self.config, examples)
         label_size = max((len(example.label) for example in examples), default=0) or 1
+        batches = self._batches(examples, copies, decoded)
+        rows, sizes = (
+            [[example] for example in examples],
+            {"slots": slots, "label_size": label_size},
+        )
+        return self._run(program, options, rows, batches, seed, **sizes)
+
+    def with_borders(self, examples: Sequence[Example]) -> list[Example]:
+        """The examples with their borders, if the front end finds its own."""
+        done = list(examples)
+        if not finds_borders(self.config):
+            return done
+        lacking = [index for index, example in enumerate(done) if example.borders is None]
+        for index in lacking:
+            require_lengths(self.config, len(done[index].inputs))
+        # Short texts share rows of one length, which saves both padding and compilations.
+        rows: list[list[int]] = []
+        lengths, room = [], 0
+        for index in sorted(lacking, key=lambda index: len(done[index].inputs)):
+            if (size := len(done[index].inputs)) > room:
+                rows.append([])
+                lengths.append(room := max(_BORDER_ROW, 1 << (size - 1).bit_length()))
+            rows[-1].append(index)
+            room -= size
+        batches = []
+        for length in sorted(set(lengths)):
+            indices = np.flatnonzero(np.equal(lengths, length)).astype(np.int32)
+            size = self._batch_size(len(indices), length)
+            batches += [Shaped(part, length, 0) for part in _in_batches(indices, size)]
+        packed = [[Example(done[index].inputs) for index in row] for row in rows]
+        for row, found in zip(rows, self._run(programs.borders, (), packed, batches), strict=True):
+            ends = np.cumsum([len(done[index].inputs) for index in row])
+            for index, borders in zip(row, np.split(found, ends), strict=False):
+                done[index] = done[index]._replace(borders=borders)
+        return done
+
+    def _run(
+        self,
+        program: Callable[..., Any],
+        options: tuple[Any, ...],
+        rows: Sequence[Sequence[Example]],
+        batches: Iterable[Shaped],
+        seed: int = 0,
+        **sizes: int,
+    ) -> list[Any]:
+        results: list[Any] = [None] * len(rows)
         compiled = _compiled(program, self.config, options, self.mesh, kinds_of(self.config))
 
-        def launch(indices: np.ndarray, *lengths: int) -> tuple[np.ndarray, Array]:
+        def launch(indices: np.ndarray, ids: int, targets: int, latents: int) -> Any:
             own = indices[local_rows(self.mesh, len(indices))]
-            rows = [[examples[index]] if index >= 0 else [] for index in own]
+            local = [rows[index] if index >= 0 else [] for index in own]
             batch = to_devices(
-                self.mesh, (pack(rows, *lengths, slots=slots, label_size=label_size), own)
+                self.mesh, (pack(local, ids, targets, latents=latents, **sizes), own)
             )
             return indices, compiled(self.params, *batch, seed)
 
-        launched = itertools.starmap(launch, self._batches(examples, copies, decoded))
+        launched = itertools.starmap(launch, batches)
         # Results are read one batch late, so that the devices do not wait for the host.
         with_next: Any = itertools.pairwise(itertools.chain(launched, [None]))
-        progress = tqdm(total=len(examples), unit="text", leave=False, delay=3, disable=None)
+        progress = tqdm(
+            total=(texts := sum(map(len, rows))), unit="text", leave=False, delay=3, disable=None
+        )
         done = 0
         with jax.set_mesh(self.mesh), progress, activity("compiling the model") as report:
-            for (indices, rows), _ in with_next:
-                arrays, structure = jax.tree.flatten(jax.device_get(rows))
+            for (indices, outputs), _ in with_next:
+                arrays, structure = jax.tree.flatten(jax.device_get(outputs))
                 for index, *row in zip(indices, *arrays, strict=True):
                     if index >= 0:
                         results[index] = jax.tree.unflatten(structure, row)
-                        progress.update()
-                        done += 1
-                report(f"running the model, at text {done:,} of {len(examples):,}")
+                        progress.update(len(rows[index]))
+                        done += len(rows[index])
+                report(f"running the model, at text {done:,} of {texts:,}")
                 if not progress.disable:
                     bar_has_moved()
         return results
 
-    def _batches(
-        self, examples: Sequence[Example], copies: int, decoded: int
-    ) -> Iterator[tuple[np.ndarray, int, int]]:
-        """Indices, with -1 for an empty row, and the two padded lengths. A bucket has one shape."""
-        devices, lengths = row_shards(self.mesh), [len(example.inputs) for example in examples]
+    def _batches(self, examples: Sequence[Example], copies: int, decoded: int) -> Iterator[Shaped]:
+        """A bucket has one shape."""
+        lengths = [example.size for example in examples]
         left = np.argsort(np.negative(lengths), kind="stable").astype(np.int32)
         for length, shorter in self._buckets(sorted(lengths, reverse=True)):
             if (count := len(left) - shorter) <= 0:
@@ -92,14 +151,19 @@ class Runner:
             longest_target = max(len(examples[index].targets) for index in left.tolist())
             target_length = length if self.config.is_causal else bucket(longest_target, smallest=8)
             # A decoded position holds less memory, and each step reads all the weights again.
-            row_tokens = copies * (length + target_length + decoded // 4)
-            most_rows = self.tokens_per_device // row_tokens
-            size = devices * max(min(most_rows, bucket(-(-count // devices), smallest=1)), 1)
+            size = self._batch_size(count, copies * (length + target_length + decoded // 4))
             # Shorter examples fill the last batch, whose rows are paid for anyway.
             taken, left = np.split(left, [round_up(count, size)])
+            ids, latents = length, 0
+            if finds_borders(self.config):
+                ids, latents = padded_ids(self.config, [examples[i] for i in taken], length), length
             # Neighbours in the caller's order tend to finish decoding together.
-            padded = np.pad(np.sort(taken), (0, -len(taken) % size), constant_values=-1)
-            yield from ((part, length, target_length) for part in padded.reshape(-1, size))
+            for part in _in_batches(np.sort(taken), size):
+                yield Shaped(part, ids, target_length, latents)
+
+    def _batch_size(self, count: int, row_tokens: int) -> int:
+        devices, most_rows = row_shards(self.mesh), self.tokens_per_device // row_tokens
+        return devices * max(min(most_rows, bucket(-(-count // devices), smallest=1)), 1)
 
     def _buckets(self, falling_lengths: list[int]) -> list[tuple[int, int]]:
         """Padded lengths, each with how many examples it leaves for the shorter ones.
@@ -115,6 +179,10 @@ class Runner:
                 length, _ = buckets.pop()
             buckets.append((length, shorter))
         return buckets
+
+
+def _in_batches(indices: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(indices, (0, -len(indices) % size), constant_values=-1).reshape(-1, size)
 
 
 @functools.lru_cache(maxsize=32)

@@ -43,7 +43,7 @@ class Window(NamedTuple):
 class ModelConfig(Settings):
     """The defaults are the tiny preset."""
 
-    tokenizer: Literal["bytes", "byt5", "subwords"] = "bytes"
+    tokenizer: Literal["bytes", "byt5", "subwords", "byteified"] = "bytes"
     vocab_size: int = positive(VOCAB_SIZE)
     eos_id: int = EOS
     width: int = positive(128)
@@ -83,6 +83,7 @@ class ModelConfig(Settings):
     calibrate: bool = False
     ngram_rows: int = 65536
     anchor: bool = True
+    merge: float = 0.0
 
     dropout: float = 0.0
     dropout_on: tuple[Literal["attention", "activations"], ...] = ("activations",)
@@ -93,6 +94,10 @@ class ModelConfig(Settings):
 
     def check(self) -> None:
         self.require(self.dropout < 1, "dropout must be below 1")
+        self.require(self.merge < 1, "merge must be below 1")
+        self.require(
+            not self.merge or self.tokenizer == "byteified", "merge is for a byteified model"
+        )
         self.require(self.dilated_heads <= self.heads, "dilated_heads exceeds heads")
         self.require(
             self.positions != "rotary" or self.head_dim % 2 == 0,
@@ -114,7 +119,14 @@ class ModelConfig(Settings):
 
     @property
     def front_end_name(self) -> str:
+        if self.tokenizer == "byteified":
+            return self.front_end or "chunks"
         return self.front_end or ("gbst" if self.gbst else "lookup")
+
+    @property
+    def has_subwords(self) -> bool:
+        """Whether its embeddings, and whatever it writes, are a public model's subwords."""
+        return self.tokenizer in ("subwords", "byteified")
 
     @property
     def has_decoder(self) -> bool:

@@ -31,7 +31,7 @@ def block_period(max_block_size: int, downsample: int) -> int:
 
 
 def shifted(
-    ids: Int[Array, "batch length"], segment_ids: Int[Array, "batch length"], offset: int
+    ids: Int[Array, "batch length"], segment_ids: Int[Array, "batch length"], offset: int | Array
 ) -> Int[Array, "batch length"]:
     """The id `offset` places further on, or 0 where that is outside the segment."""
     source = jnp.arange(ids.shape[1]) + offset

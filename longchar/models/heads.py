@@ -44,7 +44,7 @@ class Logits(nn.Module):
             weights, side, axis = kernel.astype(x.dtype), None, 0
         # T5's logits reach -90, where one long float32 sum drifts by over 1e-4 and two halves do
         # not. A decoding step is not split, since that would copy the weights for every token.
-        parts = 2 if config.tokenizer == "subwords" and x.shape[1] > 1 else 1
+        parts = 2 if config.has_subwords and x.shape[1] > 1 else 1
         pairs = zip(
             jnp.array_split(x, parts, -1), jnp.array_split(weights, parts, axis), strict=True
         )
@@ -121,7 +121,7 @@ class SpanHead(Head):
     ) -> Float[Array, "batch input outputs"]:
         """The ids that share a latent differ by their place in it, and each place has weights."""
         config, index = self.config, jnp.arange(latent_of_id.shape[1])
-        places = front_end_of(config).ids_per_latent(config)
+        places = front_end_of(config).places(config)
         by_place = self.linear(latents.astype(jnp.float32), places * config.head_outputs)
         opens_latent = jnp.diff(latent_of_id, prepend=-1) != 0
         place = index - jax.lax.cummax(jnp.where(opens_latent, index, 0), axis=1)

@@ -72,6 +72,14 @@ class Transformer(nn.Module):
         self.logits = Logits(config)
         self.head = head_of(config)(config)
 
+    @property
+    def front_end(self) -> Any:
+        return getattr(self, self.config.front_end_name)
+
+    @property
+    def shared(self) -> SharedEmbeddings:
+        return SharedEmbeddings(self._embed, self.ngrams if self.config.ngram_rows else None)
+
     @at_model_precision
     def __call__(self, batch: Batch) -> Float[Array, "batch ... outputs"]:
         """The logits for each target, or the outputs of an encoder head."""
@@ -88,12 +96,14 @@ class Transformer(nn.Module):
     @at_model_precision
     def encode(self, batch: Batch) -> Encoded:
         """In a causal model, position i has read the ids before i."""
-        config, ids, segments = self.config, batch.inputs, batch.input_segments
-        latents = self._front_end(
-            self._previous(ids, segments) if config.is_causal else ids, segments
-        )
+        latents = self._latents(batch)
         for name, term in latents.losses.items():
             self.sow("losses", name, term)
+        return self.encode_latents(latents, batch)
+
+    @at_model_precision
+    def encode_latents(self, latents: Latents, batch: Batch) -> Encoded:
+        config = self.config
         x = latents.values + self.token_types[0] if config.token_types else latents.values
         latent_of_id, context = keep_whole(latents.latent_of_id), Context(latents.segments)
         if config.has_globals:
@@ -154,11 +164,15 @@ class Transformer(nn.Module):
         x = jnp.take(self.embedding, ids, axis=0, mode="clip")
         return x + self.ngrams(ids, segments) if self.config.ngram_rows else x
 
-    def _front_end(self, ids: Ids, segments: Ids) -> Latents:
-        config, module = self.config, getattr(self, self.config.front_end_name)
-        shared = SharedEmbeddings(self._embed, self.ngrams if config.ngram_rows else None)
-        latents = module(ids, segments, shared)
-        count = module.max_latents(config, ids.shape[1])
+    def _latents(self, batch: Batch) -> Latents:
+        config, module, segments = self.config, self.front_end, batch.input_segments
+        ids = self._previous(batch.inputs, segments) if config.is_causal else batch.inputs
+        if batch.room:
+            count = batch.room.latents
+            latents = module.between_borders(ids, segments, self.shared, batch.borders, count)
+        else:
+            count = module.max_latents(config, ids.shape[1])
+            latents = module(ids, segments, self.shared)
         shapes = (len(ids), count, config.width), (len(ids), count), ids.shape
         if not isinstance(latents, Latents) or shapes != tuple(map(jnp.shape, latents[:3])):
             raise UserError(

@@ -9,6 +9,7 @@ from longchar.batch import Example
 from longchar.config import RunConfig
 from longchar.data.tokenizer import Tokenizer, to_examples
 from longchar.errors import UserError
+from longchar.tasks.borders import WithBorders, passages_for
 from longchar.tasks.records import Record
 from longchar.tasks.task import Task, head_slices
 
@@ -21,12 +22,14 @@ def training_examples(
     mixture: Sequence[Task],
     task: Task,
     records: Sequence[Record],
+    with_borders: WithBorders,
 ) -> list[Example]:
     output, writes = task.output, config.model.has_decoder
     # Seed 0 is the noise of evaluation.
     records = task.with_noise(records, config.noise, config.noise.train, config.seed + 1)
     inputs, labels = zip(*records, strict=True)
-    passages, truncated = output.passages(task.encoder(tokenizer, config.data), inputs)
+    encoder = task.encoder(tokenizer, config.data)
+    passages, truncated = passages_for(config.model, output, encoder, inputs, with_borders)
     by_record = [
         [*output.passage_labels(*pair, writes)] for pair in zip(passages, labels, strict=True)
     ]
@@ -41,7 +44,7 @@ def training_examples(
             [passage.example for passage, _ in pairs],
             tuple(label for _, label in pairs),
         )
-        return _with_written_targets(config, tokenizer, task, examples, labels)
+        return _with_written_targets(config, tokenizer.for_targets, task, examples, labels)
     offset = head_slices(mixture)[task.prefix].start
     return [output.head_example(*pair)._replace(head_offset=offset) for pair in pairs]
 

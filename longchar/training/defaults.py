@@ -9,7 +9,7 @@ from typing import Any
 from longchar.batch import Example
 from longchar.config import RunConfig
 from longchar.errors import UserError
-from longchar.models.front_ends import max_latents
+from longchar.models.capacity import latent_count
 from longchar.tasks.task import Task, head_slices
 from longchar.training.recipes import EVALUATIONS, WARMUP_SHARE
 from longchar.training.setup import Launch
@@ -61,9 +61,9 @@ def with_schedule(launch: Launch, examples: Sequence[Example], devices: int) -> 
         steps = min(steps or train.steps, train.steps)
     steps = steps or max(math.ceil(recipe.epochs * per_epoch), recipe.least_steps)
 
-    rows, positions = train.batch_size // devices, max(len(e.inputs) for e in examples)
+    rows, latents = train.batch_size // devices, max(latent_count(model, e) for e in examples)
     layers = 2 if model.remat else model.encoder_layers
-    row_size = max_latents(model, positions) // config.mesh.sequence * model.width * layers
+    row_size = latents // config.mesh.sequence * model.width * layers
     parts = (n for n in range(1, rows) if rows % n == 0 and rows // n * row_size <= _ACTIVATIONS)
     launch = launch.with_defaults(
         {

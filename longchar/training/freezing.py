@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict, path_aware_map
+from flax.traverse_util import flatten_dict, path_aware_map, unflatten_dict
 
 from longchar.config import RunConfig
 from longchar.errors import UserError
-from longchar.models.transformer import param_shapes
+from longchar.models.transformer import param_declarations
 from longchar.models.weights import LAYERS, Path
 from longchar.settings import unknown
 
@@ -23,12 +23,13 @@ class Frozen(NamedTuple):
     @classmethod
     def of(cls, config: RunConfig, more: Iterable[str] = ()) -> Self:
         """From the parts that `train.freeze` and `more` name, or the starts of weights' paths."""
-        model, layers, paths = config.model, config.train.freeze_layers, set()
+        model, layers = config.model, config.train.freeze_layers
         if layers > model.encoder_layers:
             raise UserError(
                 f"train.freeze_layers={layers}, but the encoder has {model.encoder_layers}"
             )
-        weights = flatten_dict(param_shapes(model))
+        weights = param_declarations(model)
+        paths = {path for path, weight in weights.items() if weight.role == "constant"}
         parts = {
             "front_end": [model.front_end_name, "embedding", "ngrams", "token_types"],
             "decoder": ["decoder", "logits"],
@@ -46,15 +47,24 @@ class Frozen(NamedTuple):
             raise UserError("every weight is frozen, so there is nothing to train")
         return cls(frozenset(paths), layers)
 
-    def replace(self, tree: Any, replacement: Callable[[Any], Any]) -> Any:
-        """A tree like the parameters, with `replacement` applied to what is frozen."""
+    def trained(self, params: Any) -> Any:
+        """The parameters without those at `paths`, which need no gradient or optimizer state."""
+        return unflatten_dict(
+            {p: x for p, x in flatten_dict(params).items() if p not in self.paths}
+        )
+
+    def in_low_layers(self, tree: Any, replacement: Callable[[Any], Any]) -> Any:
+        """A tree like the parameters, with `replacement` applied to the frozen layers."""
 
         def one_leaf(path: Any, array: Any) -> Any:
-            if path in self.paths:
-                return replacement(array)
             if not self.layers or path[:2] != ("encoder", LAYERS):
                 return array
             is_low = np.arange(len(array)).reshape(-1, *[1] * (array.ndim - 1)) < self.layers
             return jnp.where(is_low, replacement(array), array)
 
         return path_aware_map(one_leaf, tree)
+
+
+def overlaid(params: Any, some: Any) -> Any:
+    """The parameters, with some of them replaced."""
+    return unflatten_dict(flatten_dict(params) | flatten_dict(some))

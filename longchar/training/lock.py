@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ import filelock
 
 from longchar.errors import UserError
 from longchar.paths import is_remote
+from longchar.periodic import every
 
 log = logging.getLogger(__name__)
 
@@ -45,22 +45,19 @@ def _lease(folder: Path) -> Iterator[None]:
         time.sleep(3 * HEARTBEAT_SECONDS)
         if (folder / str(number)).read_bytes() not in (beat, _RELEASED):
             raise FileExistsError
-    own, successor, is_over = folder / str(number + 1), folder / str(number + 2), threading.Event()
+    own, successor = folder / str(number + 1), folder / str(number + 2)
     with own.open("xb") as file:
         file.write(b"started")
 
     def keep_beating() -> None:
-        while not is_over.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(Exception):  # The next beat may get through.
-                if successor.exists():
-                    log.error("error: another run has taken over %s", folder.parent)
-                    os._exit(1)  # Unwinding would finish a save, into the other run's folder.
-                own.write_bytes(str(time.time()).encode())
+        with contextlib.suppress(Exception):  # The next beat may get through.
+            if successor.exists():
+                log.error("error: another run has taken over %s", folder.parent)
+                os._exit(1)  # Unwinding would finish a save, into the other run's folder.
+            own.write_bytes(str(time.time()).encode())
 
-    (heart := threading.Thread(target=keep_beating, daemon=True)).start()
     try:
-        yield
+        with every(HEARTBEAT_SECONDS, keep_beating):
+            yield
     finally:
-        is_over.set()
-        heart.join()
         own.write_bytes(_RELEASED)

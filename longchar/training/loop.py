@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 from collections.abc import Generator, Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import grain
 import jax
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.experimental.multihost_utils import sync_global_devices
 from jax.sharding import Mesh
 
@@ -22,18 +22,17 @@ from longchar.checkpoints.metrics_file import (
     read_metrics,
 )
 from longchar.checkpoints.provenance import PARENT, Provenance, files_fingerprint
-from longchar.checkpoints.saved import SavedModel
+from longchar.checkpoints.saved import SavedModel, to_shape
 from longchar.config import RunConfig
 from longchar.data.tokenizer import ByteTokenizer
 from longchar.errors import UserError
 from longchar.inference.model import Model
 from longchar.inference.runner import Runner
 from longchar.mesh import to_devices
-from longchar.models.flops import training_flops
 from longchar.models.kernel_check import check_kernel
 from longchar.platforms import on_cpu
 from longchar.terminal import activity
-from longchar.training.freezing import Frozen
+from longchar.training.freezing import Frozen, overlaid
 from longchar.training.metrics_log import MetricsLog
 from longchar.training.objectives import Objective, objective_for
 from longchar.training.optimizer import learning_rate
@@ -68,7 +67,7 @@ def prepare(settings: Mapping[str, Any], workdir: Path) -> Prepared:
         lineage = {PARENT: files_fingerprint(parent.identity)} if parent else {}
     provenance = Provenance(objective.fingerprints | lineage, sorted(launch.given))
     if not check_workdir(workdir, objective.config, provenance) and parent:
-        parent.check_fits(objective.config)
+        objective.check_parent(parent)
     Frozen.of(objective.config, objective.frozen)
     return Prepared(objective, parent, mesh, provenance)
 
@@ -123,9 +122,13 @@ class _Run:
                 raise UserError(f"{error}. Move it away to resume from before it") from error
             return TrainState(**items)
         state = trainer.init(config.seed)
-        return (
-            state._replace(params=parent.load_into(state.params, config, mesh)) if parent else state
+        params = parent.load_into(state.params, config, mesh) if parent else state.params
+        own, shapes = (
+            flatten_dict(self.objective.first_weights()),
+            flatten_dict(trainer.shapes.params),
         )
+        placed = {path: to_shape(array, shapes[path]) for path, array in own.items()}
+        return state._replace(params=overlaid(params, unflatten_dict(placed)))
 
     def advance(self, state: TrainState, start: int) -> tuple[TrainState, int]:
         """The state at the run's last step, and that step."""
@@ -203,10 +206,9 @@ class _Run:
             for step, local_batch in enumerate(batches, start + 1):
                 if is_new_stage := step - 1 in (start, *config.train.stages):
                     stage, trainer = self._stage(step)
-                    row_flops = functools.cache(functools.partial(training_flops, stage.model))
                 batch = to_devices(self.mesh, local_batch)
                 rows, length = batch.inputs.shape
-                flops = rows * row_flops(length, batch.targets.shape[1])
+                flops = self.objective.flops(stage.model, batch)
                 if is_new_stage:
                     log.info("%.3g FLOPs in a step of %d x %d ids", flops, rows, length)
                 if step == config.train.profile_step:

@@ -11,7 +11,6 @@ from longchar.batch import Batch
 from longchar.config import RunConfig
 from longchar.data.tokenizer import ByteTokenizer, Tokenizer
 from longchar.hardware import Accelerator
-from longchar.models.flops import training_flops
 from longchar.models.kernel_check import backend_of
 from longchar.training.objectives import Objective, objective_for
 from longchar.training.setup import mesh_for, resolve, splittable
@@ -27,7 +26,7 @@ def plan(settings: Mapping[str, Any], device: Accelerator, utilization: float) -
     backend = ": ".join(backend_of(config.model, device.platform))
     borders = [0, *(s for s in config.train.stages if s < config.train.steps), config.train.steps]
     stages = [_stage(config, index, tokenizer) for index in range(len(borders) - 1)]
-    flops = [len(b.inputs) * training_flops(o.config.model, *_lengths(b)) for o, b in stages]
+    flops = [objective.flops(objective.config.model, batch) for objective, batch in stages]
     total = sum(f * (b - a) for f, a, b in zip(flops, borders, borders[1:], strict=False))
 
     (objective, batch), mesh = stages[-1], mesh_for(config)

@@ -85,7 +85,7 @@ def recipe_for(parent: RunConfig | None) -> Recipe:
     if parent is None:
         return SCRATCH
     model = parent.model
-    if not model.style.pre_norm and model.tokenizer == "subwords":
+    if not model.style.pre_norm and model.has_subwords:
         return _slowed(ROBERTA, 1 / 3) if model.width > 768 else ROBERTA
     if not model.zero_init_outputs:
         return T5

@@ -65,8 +65,9 @@ def resolve(settings: Mapping[str, Any], workdir: Path | None = None) -> Launch:
     settled = (earlier_defaults(workdir, given) if workdir else {}) | given
     config = RunConfig(model=model or ModelConfig().updated(preset))
     config = config.updated(unflatten_dict(settled, sep="."))
-    if config.model.tokenizer == "subwords" and not parent:
-        raise UserError("model.tokenizer=subwords needs init_from, which brings the subwords")
+    if config.model.has_subwords and not parent:
+        kind = config.model.tokenizer
+        raise UserError(f"model.tokenizer={kind} needs init_from, which brings the subwords")
     launch = Launch(config, parent, frozenset(given), frozenset(settled))
     if not config.data.is_supervised:
         return launch

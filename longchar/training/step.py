@@ -26,7 +26,7 @@ from longchar.models.transformer import (
     param_declarations,
     with_sharding,
 )
-from longchar.training.freezing import Frozen
+from longchar.training.freezing import Frozen, overlaid
 from longchar.training.objectives.base import Objective
 from longchar.training.optimizer import UpdateRule, make_optimizer
 
@@ -80,30 +80,31 @@ class Trainer:
 
     def _init(self, seed: Array) -> TrainState:
         params = init_params(self.model, jax.random.key(seed))
-        return TrainState(params, self._optimizer(0.0).init(params))
+        return TrainState(params, self._optimizer(0.0).init(self.frozen.trained(params)))
 
     def _step(
         self, state: TrainState, batch: Batch, seed: Array, step: Array, rate: Array
     ) -> tuple[TrainState, StepMetrics]:
         key = jax.random.fold_in(jax.random.key(seed), step)
+        trained = self.frozen.trained(state.params)
         gradients, terms = self._gradients(state.params, batch, key)
         # Muon multiplies matrices, which an accelerator rounds unless it is told not to.
         is_float32 = precision_of(self.model).matmuls == "float32"
         with jax.default_matmul_precision("float32" if is_float32 else "default"):
-            updates, optimizer = self._optimizer(rate).update(
-                gradients, state.optimizer, state.params
-            )
+            updates, optimizer = self._optimizer(rate).update(gradients, state.optimizer, trained)
         # Weight decay and momentum would move a weight even without a gradient.
-        params = optax.apply_updates(state.params, self.frozen.replace(updates, jnp.zeros_like))
+        trained = optax.apply_updates(trained, self.frozen.in_low_layers(updates, jnp.zeros_like))
         metrics = StepMetrics(terms, optax.tree.norm(gradients), batch.text_bytes.sum(dtype=float))
-        return TrainState(params, optimizer), metrics
+        return TrainState(overlaid(state.params, trained), optimizer), metrics
 
     def _gradients(self, params: Any, batch: Batch, key: Array) -> tuple[Any, dict[str, Array]]:
-        """The gradient of the loss, and the loss's terms."""
+        """The gradient of the loss for the weights that are trained, and the loss's terms."""
+        trained = self.frozen.trained(params)
 
         @functools.partial(jax.grad, has_aux=True)
-        def share(params: Any, part: Batch, key: Array, whole: Any = None) -> Any:
-            terms = self._terms(self.frozen.replace(params, jax.lax.stop_gradient), part, key)
+        def share(trained: Any, part: Batch, key: Array, whole: Any = None) -> Any:
+            trained = self.frozen.in_low_layers(trained, jax.lax.stop_gradient)
+            terms = self._terms(overlaid(params, trained), part, key)
             divisors = {name: term.divisor for name, term in (whole or terms).items()}
             means = {
                 name: terms[name].total / jnp.where(n > 0, n, 1) for name, n in divisors.items()
@@ -111,19 +112,19 @@ class Trainer:
             return sum(means.values()), means
 
         if self.accumulation == 1:
-            return share(params, batch, key)
+            return share(trained, batch, key)
         # Every micro-batch divides by the whole batch's count, so each target weighs the same.
         # Only the divisors are used, and the compiler drops the rest.
         whole = self._terms(params, batch, key)
 
         def add_share(total: Any, part_and_key: Any) -> tuple[Any, None]:
-            return optax.tree.add(total, share(params, *part_and_key, whole)), None
+            return optax.tree.add(total, share(trained, *part_and_key, whole)), None
 
         # Micro-batches take every n-th row, which leaves each row on its device.
         parts = jax.tree.map(
             lambda rows: rows.reshape(-1, self.accumulation, *rows.shape[1:]).swapaxes(0, 1), batch
         )
-        zero = optax.tree.zeros_like(params), {name: jnp.zeros(()) for name in whole}
+        zero = optax.tree.zeros_like(trained), {name: jnp.zeros(()) for name in whole}
         return jax.lax.scan(add_share, zero, (parts, jax.random.split(key, self.accumulation)))[0]
 
     def _terms(self, params: Any, batch: Batch, key: Array) -> dict[str, LossTerm]:

@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 
 # Changing any of these would make the rest of the run another experiment.
 _IDENTITY: tuple[str, ...] = ("model.", "data.", "noise.", "seed", "init_from", "optimizer.name")
-_IDENTITY += ("train.batch_size", "train.stages", "objective")
+_IDENTITY += ("train.batch_size", "train.stages", "train.freeze", "objective")
 _FREE = ("data.dir", *(f"model.{key}" for key in RUNTIME_KEYS))
 # Where there are fingerprints, these say only where things are.
 _PATHS = ("data.path", "data.eval_path", "init_from")
 # These may change while steps remain. After that, a report would credit them with the old scores.
-_TUNABLE = ("optimizer.", "model.dropout", "train.freeze")
+_TUNABLE = ("optimizer.", "model.dropout")
 # Their defaults follow the hardware and the data of each launch.
 _CHOSEN_AFRESH = ("train.accumulation", "mesh.", "data.dir", "data.labels", *_PATHS)
 

@@ -2,15 +2,25 @@
 
 from longchar.errors import UserError
 from longchar.models.config import ModelConfig
-from longchar.models.front_ends.base import FrontEnd, Latents
+from longchar.models.front_ends.base import BorderFrontEnd, FrontEnd, Latents
+from longchar.models.front_ends.chunks import Chunks
 from longchar.models.front_ends.gbst import GBSTFrontEnd
 from longchar.models.front_ends.lookup import Lookup
 from longchar.registry import Registry
 
-__all__ = ["FRONT_ENDS", "FrontEnd", "Latents", "alignment", "front_end_of", "max_latents"]
+__all__ = [
+    "FRONT_ENDS",
+    "BorderFrontEnd",
+    "FrontEnd",
+    "Latents",
+    "alignment",
+    "finds_borders",
+    "front_end_of",
+    "max_latents",
+]
 
 FRONT_ENDS: Registry[FrontEnd] = Registry(
-    "front end", FrontEnd, {"gbst": GBSTFrontEnd, "lookup": Lookup}
+    "front end", FrontEnd, {"gbst": GBSTFrontEnd, "lookup": Lookup, "chunks": Chunks}
 )
 
 
@@ -22,6 +32,10 @@ def front_end_of(config: ModelConfig) -> type[FrontEnd]:
             "ones; set model.gbst=False, or model.front_end=lookup"
         )
     return kind
+
+
+def finds_borders(config: ModelConfig) -> bool:
+    return issubclass(front_end_of(config), BorderFrontEnd)
 
 
 def max_latents(config: ModelConfig, length: int) -> int:

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import flax.linen as nn
 from jaxtyping import Array, Float, Int
 
+from longchar.errors import UserError
 from longchar.models.config import ModelConfig
 from longchar.models.losses import LossTerm
 
@@ -42,11 +43,13 @@ class FrontEnd(nn.Module):
     Attributes:
       uses_embedding: whether it calls `shared.embed`.
       merges_ids: whether a latent can hold several ids, and so sees ahead of some.
+      border_weights: those of its weights that decide where latents end. Fine-tuning leaves them.
     """
 
     config: ModelConfig
     uses_embedding: ClassVar[bool] = True
     merges_ids: ClassVar[bool] = True
+    border_weights: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def __call__(self, ids: Ids, segments: Ids, shared: SharedEmbeddings) -> Latents: ...
@@ -55,6 +58,12 @@ class FrontEnd(nn.Module):
     @abc.abstractmethod
     def max_latents(config: ModelConfig, length: int) -> int:
         """The most latents that it makes of `length` ids."""
+
+    def block_weights(
+        self, ids: Ids, segments: Ids, shared: SharedEmbeddings
+    ) -> Float[Array, "batch length sizes"]:
+        """For each id, the weight of the block of each size that holds it."""
+        raise UserError("this model has no GBST, so it has no block weights")
 
     @staticmethod
     def alignment(config: ModelConfig) -> int:
@@ -71,3 +80,33 @@ class FrontEnd(nn.Module):
         """In a long text, where there are as many latents as there can be."""
         length = 1 << 20
         return round(length / cls.max_latents(config, length))
+
+    @classmethod
+    def places(cls, config: ModelConfig) -> int:
+        """How many of a latent's ids a head can give outputs of their own."""
+        return cls.ids_per_latent(config)
+
+
+class BorderFrontEnd(FrontEnd):
+    """One whose latents end where it chooses, so that their number depends on the text.
+
+    Called as any other, it has room for a latent at every id. Training and inference find the
+    borders first, and then give each batch only the room that it needs.
+    """
+
+    @abc.abstractmethod
+    def borders(self, ids: Ids, segments: Ids) -> Ids:
+        """As in `Example.borders`. Every segment starts a latent."""
+
+    @abc.abstractmethod
+    def between_borders(
+        self, ids: Ids, segments: Ids, shared: SharedEmbeddings, borders: Ids, latents: int
+    ) -> Latents: ...
+
+    def __call__(self, ids: Ids, segments: Ids, shared: SharedEmbeddings) -> Latents:
+        borders = self.borders(ids, segments)
+        return self.between_borders(ids, segments, shared, borders, ids.shape[1])
+
+    @staticmethod
+    def max_latents(config: ModelConfig, length: int) -> int:
+        return length

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import flax.linen as nn
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from longchar.models.config import ModelConfig
 from longchar.models.front_ends.base import FrontEnd, Ids, Latents, SharedEmbeddings
@@ -23,6 +24,12 @@ class GBSTFrontEnd(FrontEnd):
         ngrams = shared.ngrams(ids, segments) if shared.ngrams else None
         latent_of_id = jnp.arange(ids.shape[1]) // self.config.downsample
         return Latents(*self.gbst(ids, segments, ngrams), jnp.broadcast_to(latent_of_id, ids.shape))
+
+    def block_weights(
+        self, ids: Ids, segments: Ids, shared: SharedEmbeddings
+    ) -> Float[Array, "batch length sizes"]:
+        self(ids, segments, shared)
+        return self.get_variable("intermediates", "block_weights")[-1]
 
     @staticmethod
     def max_latents(config: ModelConfig, length: int) -> int:

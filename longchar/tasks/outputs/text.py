@@ -56,7 +56,8 @@ class Text(Output):
     def defaults(
         self, records: Sequence[Record], config: RunConfig, tokenizer: Tokenizer
     ) -> dict[str, Any]:
-        model, targets = config.model, tokenizer.encode([record.label for record in records])
+        model = config.model
+        targets = tokenizer.for_targets.encode([record.label for record in records])
         room = model.decoder_max_positions if model.positions == "learned" else _LONGEST_TARGET
         defaults = {
             "data.target_length": min(max(config.data.target_length, *map(len, targets)), room)

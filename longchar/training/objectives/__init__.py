@@ -5,8 +5,10 @@ from longchar.data.tokenizer import Tokenizer
 from longchar.errors import UserError
 from longchar.registry import Registry
 from longchar.training.objectives.base import Objective
+from longchar.training.objectives.byteify import Byteify
 from longchar.training.objectives.language_model import LanguageModel
 from longchar.training.objectives.masked_tokens import MaskedTokens
+from longchar.training.objectives.merge_chunks import MergeChunks
 from longchar.training.objectives.span_corruption import SpanCorruptionObjective
 from longchar.training.objectives.supervised import Supervised
 from longchar.training.objectives.text import TextObjective
@@ -21,6 +23,8 @@ OBJECTIVES: Registry[Objective] = Registry(
         "masked_tokens": MaskedTokens,
         "language_model": LanguageModel,
         "supervised": Supervised,
+        "byteify": Byteify,
+        "merge_chunks": MergeChunks,
     },
 )
 

@@ -1,19 +1,25 @@
 """What an objective is: a run's examples, its loss, its frozen weights and its evaluation."""
 
 import abc
+import functools
 from pathlib import Path
-from typing import ClassVar
+from typing import Any
 
 import grain
 from jax.sharding import Mesh
 
 from longchar.batch import Batch
+from longchar.checkpoints.saved import SavedModel
 from longchar.config import RunConfig
 from longchar.data.tokenizer import Tokenizer
 from longchar.inference.model import Model
+from longchar.models.config import ModelConfig
+from longchar.models.flops import training_flops
 from longchar.models.losses import LossTerm
 from longchar.models.transformer import Transformer
 from longchar.training.setup import Launch
+
+_row_flops = functools.cache(training_flops)
 
 
 class Objective(abc.ABC):
@@ -26,7 +32,7 @@ class Objective(abc.ABC):
       fingerprints: after `load`, of the data, by name.
     """
 
-    frozen: ClassVar[tuple[str, ...]] = ()
+    frozen: tuple[str, ...] = ()
     batches: grain.MapDataset[Batch]
     fingerprints: dict[str, str]
 
@@ -47,6 +53,18 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def largest_batch(self) -> Batch:
         """An empty one, for `longchar plan`, which reads no data. It may complete `config`."""
+
+    def check_parent(self, parent: SavedModel) -> None:
+        parent.check_fits(self.config)
+
+    def first_weights(self) -> dict[str, Any]:
+        """Arrays that take the place of some initial weights, in a tree like the parameters."""
+        return {}
+
+    def flops(self, model: ModelConfig, batch: Batch) -> int:
+        """Of a step on this batch."""
+        length = batch.room.latents if batch.room else batch.inputs.shape[1]
+        return len(batch.inputs) * _row_flops(model, length, batch.targets.shape[1])
 
     def describe(self, workdir: Path) -> None:  # noqa: B027
         """Writes what a report needs beyond the config."""

@@ -13,14 +13,19 @@ from jax.sharding import Mesh
 from longchar.batch import Batch, Example, pack
 from longchar.checkpoints.provenance import TRAINING_DATA, dev_key, records_fingerprint
 from longchar.checkpoints.tasks_file import write_task_definitions, write_task_facts
+from longchar.config import RunConfig
 from longchar.data.finetuning import grouped_batches
+from longchar.data.tokenizer import Tokenizer
 from longchar.errors import UserError
 from longchar.inference.model import Model
 from longchar.inference.prediction import evaluate_tasks, require_fitting_head
+from longchar.inference.runner import Runner
 from longchar.mesh import local_rows, row_shards
 from longchar.models.capacity import require_lengths
+from longchar.models.front_ends import FRONT_ENDS, finds_borders, front_end_of
 from longchar.models.losses import LossTerm, cross_entropy
 from longchar.models.transformer import Transformer
+from longchar.tasks.borders import WithBorders
 from longchar.tasks.catalog import definitions_of, scored_tasks, tasks_of
 from longchar.tasks.examples import training_examples
 from longchar.tasks.metrics import mean_score
@@ -59,6 +64,12 @@ class TaskLoss:
 
 
 class Supervised(Objective):
+    def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(config, tokenizer)
+        # The examples' borders are found once, so what finds them must not change.
+        name, front_end = config.model.front_end_name, FRONT_ENDS[config.model.front_end_name]
+        self.frozen = (*self.frozen, *(f"{name}/{part}" for part in front_end.border_weights))
+
     def load(self, launch: Launch, mesh: Mesh) -> None:
         data, tokenizer = launch.config.data, self.tokenizer
         if not (data.path or data.tasks):
@@ -88,9 +99,10 @@ class Supervised(Objective):
                 log.info("%s: %s", task.title, summary)
         launch = launch.with_defaults(defaults, settles=True)
         examples: list[Example] = []
+        with_borders = _border_finder(launch, mesh)
         for name, task in distinct.items():
             examples += training_examples(
-                launch.config, tokenizer, self._tasks, task, training[name]
+                launch.config, tokenizer, self._tasks, task, training[name], with_borders
             )
         self.config = config = with_schedule(launch, examples, row_shards(mesh))
         log_choices(launch, config)
@@ -124,7 +136,10 @@ class Supervised(Objective):
         self.config = config = self.config.updated({"model": head})
         targets = config.data.target_length if config.model.has_decoder else 0
         rows: Sequence[Any] = [[]] * config.train.batch_size
-        return pack(rows, config.data.input_length, targets, slots=config.model.global_slots or 1)
+        model, length, latents = config.model, config.data.input_length, 0
+        if finds_borders(model):
+            latents = -(-length // front_end_of(model).ids_per_latent(model))
+        return pack(rows, length, targets, slots=model.global_slots or 1, latents=latents)
 
     def describe(self, workdir: Path) -> None:
         facts: dict[str, dict[str, Any]] = {}
@@ -136,3 +151,13 @@ class Supervised(Objective):
                 facts[task.name] |= {"train": len(training), "majority": majority}
         write_task_facts(workdir, facts)
         write_task_definitions(workdir, definitions_of(self.config.data))
+
+
+def _border_finder(launch: Launch, mesh: Mesh) -> WithBorders:
+    model, parent = launch.config.model, launch.parent
+    if not finds_borders(model):
+        return list
+    if not parent or parent.config.model.front_end_name != model.front_end_name:
+        raise UserError(f"the front end {model.front_end_name} needs an init_from that has it")
+    finder = parent.config.model.updated({"merge": model.merge, "attention": model.attention})
+    return Runner(finder, parent.read_params(mesh), mesh).with_borders

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from longchar.batch import Batch, pack
 from longchar.checkpoints.provenance import HELD_OUT_TEXT, TRAINING_DATA
 from longchar.config import RunConfig
-from longchar.data.corpus import FlatCorpus, corpora_fingerprint
+from longchar.data.corpus import Corpus, FlatCorpus, corpora_fingerprint
 from longchar.data.pretraining import ExampleMaker, held_out_examples, training_batches
 from longchar.data.sources import by_language, open_text
 from longchar.errors import UserError
@@ -35,10 +35,14 @@ class TextObjective(Objective):
     Attributes:
       default_for_head: the `model.head` for which an empty `objective` means this one.
       scores_all_text: whether `longchar eval` goes beyond `eval.max_examples`.
+      latents: the room in a row, if its examples have borders.
+      corpora: after `load`, the training text by path.
     """
 
     default_for_head = ""
     scores_all_text = False
+    latents = 0
+    corpora: dict[str, Corpus]
 
     @abc.abstractmethod
     def example_maker(self, config: RunConfig, sample: FlatCorpus) -> ExampleMaker:
@@ -55,7 +59,7 @@ class TextObjective(Objective):
     def load(self, launch: Launch, mesh: Mesh) -> None:
         config, train = self.config, self.config.train
         self.held_out: dict[str, FlatCorpus] = {}
-        corpora = {}
+        corpora = self.corpora = {}
         for language, data in by_language(config.data).items():
             try:
                 corpora[data.path], self.held_out[language] = open_text(data)
@@ -74,7 +78,12 @@ class TextObjective(Objective):
             sampling = config.seed, train.batch_size, rows, config.data.temperature
             stages.append(
                 training_batches(
-                    corpora, maker, alignment(config.model), *sampling, _slots(config.model)
+                    corpora,
+                    maker,
+                    alignment(config.model),
+                    *sampling,
+                    _slots(config.model),
+                    self.latents,
                 )
             )
         self.batches = grain.MapDataset.range(train.steps).map(
@@ -108,6 +117,7 @@ class TextObjective(Objective):
             maker.input_length,
             maker.target_length,
             slots=_slots(config.model),
+            latents=self.latents,
         )
 
     def _checked_maker(self, config: RunConfig, held_out: FlatCorpus) -> ExampleMaker:

@@ -1,0 +1,63 @@
+"""The cheapest edits that turn a subword into a chunk, counted by kind."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from longchar.models.chunks.lexicon import LONGEST_CHUNK, SPACE, lowered
+
+Row = list[Int[Array, "pairs"]]
+
+_COSTS = {"case": 1, "space": 1, "repeat": 2, "swap": 3, "drop": 3, "replace": 4, "insert": 5}
+# One integer holds a path's cost and, below it, its count of each kind. The least is the cheapest.
+_COUNT_BITS = 3
+_COST_SHIFT = _COUNT_BITS * len(_COSTS)
+_EDIT = {
+    kind: (cost << _COST_SHIFT) + (1 << _COUNT_BITS * index)
+    for index, (kind, cost) in enumerate(_COSTS.items())
+}
+_UNREACHED = 1 << 29
+# How far the two spellings may run ahead of each other.
+_BAND = 3
+
+
+def edit_counts(
+    chunks: Int[Array, "longest pairs"], subwords: Int[Array, "longest pairs"]
+) -> Float[Array, "pairs kinds"]:
+    """Damerau's distance, in a band. A count stops at 7, and all are 7 outside the band."""
+    width = 2 * _BAND + 1
+    chunks = jnp.pad(chunks, ((1, 1), (0, 0)))
+    subwords = jnp.pad(subwords, ((_BAND + 1, _BAND + 1), (0, 0)))
+    letters = lowered(subwords)
+    unreached = jnp.full(chunks.shape[1], _UNREACHED)
+    # Padding costs nothing, so every path can end at the same corner.
+    drops = jnp.where(subwords == 0, 0, jnp.where(subwords == SPACE, _EDIT["space"], _EDIT["drop"]))
+
+    # A row is a list with an array for each diagonal, since XLA on a CPU is slow to shift one.
+    def step(at: Array, rows: tuple[Row, Row]) -> tuple[Row, Row]:
+        """Row `at` has read that many bytes of the chunk, and about as many of the subword."""
+        earlier, last = rows
+        before, own, after = (chunks[at + offset] for offset in (-1, 0, 1))
+        letter, row = lowered(own), [unreached]
+        is_repeat = (letter == lowered(before)) | (letter == lowered(after))
+        extra = jnp.where(own == 0, 0, jnp.where(is_repeat, _EDIT["repeat"], _EDIT["insert"]))
+        for diagonal, above in enumerate([*last[1:], unreached]):
+            theirs = subwords[place := at + diagonal]
+            aligned = jnp.where(letters[place] == letter, _EDIT["case"], _EDIT["replace"])
+            aligned = jnp.where((theirs == 0) | (own == 0), _UNREACHED, aligned)
+            best = last[diagonal] + jnp.where(theirs == own, 0, aligned)
+            is_swap = (letters[place - 1] == letter) & (letters[place] == lowered(before))
+            swapped = jnp.where(is_swap, earlier[diagonal] + _EDIT["swap"], _UNREACHED)
+            others = above + extra, row[-1] + drops[place], swapped
+            row.append(functools.reduce(jnp.minimum, others, best))
+        return last, row[1:]
+
+    dropped = itertools.accumulate(drops[_BAND + 1 : width], initial=jnp.zeros_like(unreached))
+    rows = [unreached] * width, [*[unreached] * _BAND, *dropped]
+    _, last = jax.lax.fori_loop(1, LONGEST_CHUNK + 1, step, rows)
+    path, most = last[_BAND][:, None], (1 << _COUNT_BITS) - 1
+    counts = (path >> _COUNT_BITS * jnp.arange(len(_COSTS))) & most
+    return jnp.where(path < _UNREACHED, counts, most).astype(jnp.float32)
