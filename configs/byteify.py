@@ -22,5 +22,5 @@ def get_config(stage: str = "") -> ConfigDict:
     if stage:
         config.objective = "merge_chunks"
         config.model.merge = 0.4
-        config.train.update(steps=300, batch_size=8)
+        config.train.update(steps=150, batch_size=8)
     return config

@@ -14,6 +14,7 @@ from longchar.data.tokenizer import ByteTokenizer, to_examples
 from longchar.errors import UserError
 from longchar.experiments.evaluation import FileFormat, named_tasks
 from longchar.inference.prediction import evaluate_tasks
+from longchar.inference.runner import Runner
 from longchar.models.config import ModelConfig
 from longchar.tasks.catalog import TASKS, find_tasks
 from longchar.tasks.glue import GLUE
@@ -51,6 +52,7 @@ class Oracle:
     """Stands in for a model that writes the right words for each formatted input."""
 
     config, tokenizer = RunConfig(), ByteTokenizer()
+    runner = Runner(config.model, {}, None)
 
     def __init__(self, answers):
         self.answers = answers
