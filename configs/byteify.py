@@ -15,7 +15,7 @@ def get_config(stage: str = "") -> ConfigDict:
     config = default_config()
     config.objective = "byteify"
     config.data.update(input_length=None, template=None)
-    config.train.update(steps=4000, batch_size=16)
+    config.train.update(steps=3500, batch_size=16)
     config.optimizer.update(learning_rate=5e-3, embedding_factor=2.0, warmup_steps=20)
     config.eval.update(every=1000, max_examples=256)
     config.checkpoint.keep = 1

@@ -11,12 +11,14 @@ from scipy.special import logsumexp
 
 from longchar import vocabulary
 from longchar.data.noise import noisy_pieces
+from longchar.keyboard import NEIGHBOURS
 from longchar.models.chunks import borders
 from longchar.models.chunks.edits import edit_counts
 from longchar.models.chunks.lexicon import LONGEST_CHUNK, Lexicon, lexicon_weights
 from longchar.models.chunks.matching import find_candidates
 
-COSTS = {"case": 1, "space": 1, "repeat": 2, "swap": 3, "drop": 3, "replace": 4, "insert": 5}
+COSTS = {"case": 1, "space": 1, "repeat": 2, "swap": 3, "drop": 3, "keyboard": 3}
+COSTS |= {"replace": 5, "insert": 5}
 
 
 def spelt(words):
@@ -57,7 +59,8 @@ def cheapest_edits(chunk, subword):
     def cost(i, j):
         options = [0] if i == j == 0 else []
         if i and j:
-            kind = "case" if low[i - 1] == lower[j - 1] else "replace"
+            kind = "keyboard" if lower[j - 1] in NEIGHBOURS.get(low[i - 1], ()) else "replace"
+            kind = "case" if low[i - 1] == lower[j - 1] else kind
             options.append(cost(i - 1, j - 1) + COSTS[kind] * (chunk[i - 1] != subword[j - 1]))
         if i:
             is_repeat = low[i - 1] in low[max(i - 2, 0) : i - 1] + low[i : i + 1]
@@ -74,7 +77,7 @@ def cheapest_edits(chunk, subword):
 def test_edits_are_the_cheapest_ones():
     rng = np.random.default_rng(0)
     words = [" " + word for word in random_words(300, rng, "abcdE", LONGEST_CHUNK - 4)]
-    kinds = "swap", "drop", "repeat", "keyboard", "case", "space", "insert"
+    kinds = "swap", "drop", "repeat", "keyboard", "case", "space", "insert", "replace"
     pairs = [("".join(noisy_pieces(word, 0.15, kinds, rng)), word) for word in words]
     pairs = [pair for pair in pairs if cheapest_edits(*pair) < 8]
     counts = edit_counts(*(spelt(side).T for side in zip(*pairs, strict=True)))

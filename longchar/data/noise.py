@@ -5,14 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
-_PLACES = {
-    key: (row, at + row / 2) for row, keys in enumerate(_KEYBOARD) for at, key in enumerate(keys)
-}
-_NEIGHBOURS = {
-    key: [k for k, (r, x) in _PLACES.items() if k != key and max(abs(r - row), abs(x - at)) <= 1]
-    for key, (row, at) in _PLACES.items()
-}
+from longchar.keyboard import NEIGHBOURS
 
 
 def noisy_pieces(
@@ -40,7 +33,7 @@ def _edits(character: str, following: str, draw: float) -> dict[str, str]:
     edits = {"drop": "", "repeat": 2 * character}
     if following.strip() and following != character:
         edits["swap"] = following
-    if near := _NEIGHBOURS.get(character.lower()):
+    if near := NEIGHBOURS.get(character.lower()):
         key = near[int(draw * len(near))]
         edits["keyboard"] = key.upper() if character.isupper() else key
     if (letter := string.ascii_lowercase[int(draw * 26)]) != character and character.isalpha():

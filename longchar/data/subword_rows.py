@@ -16,9 +16,9 @@ from longchar.models.chunks.lexicon import LONGEST_CHUNK
 
 _LEVELS = 0.0, 0.0, 0.0, 0.02, 0.05, 0.1, 0.1, 0.15, 0.2, 0.25
 # Shares of the passages.
-_OTHER_KINDS, _PROMPTED, _ALL_RARE = 0.25, 0.4, 0.05
+_OTHER_KINDS, _PROMPTED, _ALL_RARE = 0.25, 0.4, 0.03
 # Of the words in any other passage.
-_RARE_WORDS = 0.015
+_RARE_WORDS = 0.01
 _ALPHABETS = (
     *(string.ascii_lowercase, string.ascii_letters + string.digits, string.digits),
     *(string.punctuation, string.ascii_lowercase + "_./-=(){}"),

@@ -1,113 +1,33 @@
 """Where chunks end. As in GBST, the blocks that hold a byte compete for it.
 
 Each block of up to `LONGEST_CHUNK` bytes has a score, and a way to cut the text has the sum of its
-blocks' scores: a semi-Markov CRF (Sarawagi and Cohen, 2004). Blocks are indexed by their last byte,
-and by their size less one.
+blocks' scores: a semi-Markov CRF (Sarawagi and Cohen, 2004).
 """
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
+from longchar.models.chunks.blocks import SIZES, Blocks, ByBlock, Ids
 from longchar.models.chunks.context import Context, Linear
-from longchar.models.chunks.lexicon import (
-    ABSENT,
-    EXTRA_LETTER_COST,
-    LONGEST_CHUNK,
-    Lexicon,
-    exact_checks,
-    exact_terms,
-    is_ascii_run,
-    lowered,
-    near_terms,
-    signatures,
-)
-from longchar.models.gbst import shifted
+from longchar.models.chunks.lexicon import ABSENT, LONGEST_CHUNK, Lexicon
 from longchar.models.ngrams import NgramEmbedding
 from longchar.models.weights import weight
-from longchar.vocabulary import FIRST_BYTE, FIRST_SENTINEL
-
-Ids = Int[Array, "batch length"]
-ByBlock = Float[Array, "batch length longest"]
+from longchar.vocabulary import FIRST_SENTINEL
 
 WIDTH = 64
-_SIZES = np.arange(1, LONGEST_CHUNK + 1)
-_NEAR_MATCHES = 3
-# In nats.
-_CORRECTION_COST, _UNREADABLE_COST = 0.5, 20.0
 _NGRAM_ROWS = 16384
 _IMPOSSIBLE = -1e9
-# Longer blocks are not looked up without each of their letters.
-_LONGEST_WITH_EXTRA_LETTER = 12
-
-
-class Blocks(NamedTuple):
-    """What the lexicon knows of each block."""
-
-    is_possible: Bool[Array, "batch length longest"]
-    is_ascii_run: Bool[Array, "batch length longest"]
-    subwords: Int[Array, "batch length longest"]
-    near_scores: ByBlock
-    scores_with_extra_letter: ByBlock
-
-    @property
-    def best_scores(self) -> ByBlock:
-        return jnp.maximum(self.near_scores, self.scores_with_extra_letter)
-
-
-def _best_near(lexicon: Lexicon, keys: Array, pairs: Array) -> Array:
-    scores = lexicon.near(keys, pairs, _NEAR_MATCHES).scores
-    return functools.reduce(jnp.maximum, jnp.unstack(scores, axis=-1))
-
-
-def _is_correctable(spellings: Array) -> Array:
-    """For each block. Numbers, and letters beside symbols as in code, are taken as they stand."""
-    codes = lowered(spellings) - FIRST_BYTE
-    is_letter = ((codes >= ord("a")) & (codes <= ord("z"))) | (codes >= 128)
-    is_digit, is_symbol = (codes >= ord("0")) & (codes <= ord("9")), ~is_letter & (codes > ord(" "))
-    letters, digits, symbols = (flags.cumsum(-1) > 0 for flags in (is_letter, is_digit, is_symbol))
-    return ~digits & ~(letters & symbols)
-
-
-def find_blocks(lexicon: Lexicon, ids: Ids, segments: Ids) -> Blocks:
-    spellings = jax.vmap(shifted, (None, None, 0), 2)(ids, segments, 1 - _SIZES)
-    # A special id, or one of padding, is a block of its own.
-    is_possible = (_SIZES == 1) | (jnp.cumsum(spellings < FIRST_BYTE, -1) == 0)
-    checks = exact_checks(spellings[..., None, :], jnp.asarray(_SIZES))
-    subwords = lexicon.exact(exact_terms(spellings).cumsum(-1), checks)
-    terms, pairs, short = near_terms(spellings), signatures(spellings), _LONGEST_WITH_EXTRA_LETTER
-    keys = terms.cumsum(-1)
-
-    def without_letter(back: Array, best: Array) -> Array:
-        term = jax.lax.dynamic_index_in_dim(terms, back, 2)
-        is_letter = (term != 0) & (back < _SIZES[:short])
-        # Look-ups that do not count all go to one place, which stays in the cache.
-        own_keys = jnp.where(is_letter, keys[..., :short] - term, 0)
-        found = _best_near(lexicon, own_keys, pairs[..., :short]) - EXTRA_LETTER_COST
-        return jnp.where(is_letter, jnp.maximum(best, found), best)
-
-    with_extra = jax.lax.fori_loop(0, short, without_letter, jnp.full((*ids.shape, short), ABSENT))
-    with_extra = jnp.pad(
-        with_extra, ((0, 0), (0, 0), (0, LONGEST_CHUNK - short)), constant_values=ABSENT
-    )
-    may_differ = is_possible & _is_correctable(spellings)
-    return Blocks(
-        is_possible,
-        is_ascii_run(spellings),
-        jnp.where(is_possible, subwords, -1),
-        jnp.where(may_differ, _best_near(lexicon, keys, pairs), ABSENT),
-        jnp.where(may_differ, with_extra, ABSENT),
-    )
+# In nats.
+_CORRECTION_COST, _UNREADABLE_COST = 0.25, 20.0
 
 
 def cautious(scores: ByBlock, blocks: Blocks) -> ByBlock:
     """The scores for cutting. A wrong correction loses more than a typo that is left in pieces."""
-    is_unreadable = (blocks.best_scores == ABSENT) & blocks.is_ascii_run
+    is_unreadable = (blocks.scores == ABSENT) & blocks.is_ascii_run
     costs = jnp.where(is_unreadable, _UNREADABLE_COST, _CORRECTION_COST)
     return scores - jnp.where(blocks.subwords < 0, costs, 0)
 
@@ -117,7 +37,7 @@ class BlockScores(nn.Module):
 
     @nn.compact
     def __call__(self, lexicon: Lexicon, blocks: Blocks, ids: Ids, segments: Ids) -> ByBlock:
-        zeros, is_subword, best = nn.initializers.zeros, blocks.subwords >= 0, blocks.best_scores
+        zeros, is_subword, best = nn.initializers.zeros, blocks.subwords >= 0, blocks.scores
 
         def of_subword(values: Float[Array, "vocab"]) -> ByBlock:
             return jnp.where(is_subword, values[blocks.subwords], 0)
@@ -130,10 +50,10 @@ class BlockScores(nn.Module):
         # Two plain cuts come first: one that takes the text as it is, and one that expects typos.
         # Where the second is much the likelier, the text is noisy.
         frequencies, preferences = of_subword(lexicon.frequencies), of_subword(lexicon.preferences)
-        literal = restricted(jnp.where(is_subword, preferences, 2 * ABSENT * _SIZES))
-        lenient = restricted(jnp.where(is_subword, frequencies, best - 1))
-        gains, starts = _best_cut(jnp.concatenate([literal, lenient]))
-        gains, chosen = (jnp.split(x, 2) for x in (gains.clip(-16, 16) / 4, chosen_blocks(starts)))
+        literal = restricted(jnp.where(is_subword, preferences, 2 * ABSENT * SIZES))
+        lenient = restricted(jnp.where(is_subword, frequencies, best))
+        both, starts = _best_cut(jnp.concatenate([literal, lenient]))
+        gains, chosen = (jnp.split(x, 2) for x in (both.clip(-16, 16) / 4, chosen_blocks(starts)))
         corrects = (chosen[1] & ~is_subword).any(-1)
         ends = [own.any(-1) for own in chosen]
 
@@ -145,9 +65,10 @@ class BlockScores(nn.Module):
             jnp.where(is_subword, preferences + 10, 0) / 4,
             *(own.astype(jnp.float32) for own in chosen),
         ]
-        for scores in blocks.near_scores, blocks.scores_with_extra_letter:
-            is_found = scores > ABSENT
+        for scores in blocks.scores, blocks.rough_scores:
+            is_found = scores > -24
             facts += [is_found.astype(jnp.float32), jnp.where(is_found, (scores + 12) / 4, 0)]
+        facts.append(jnp.where(is_subword | (best == ABSENT), 0, blocks.edits.clip(max=4) / 2))
 
         init, axes = nn.initializers.normal(1), ("vocab", "width")
         x = weight(self, "bytes", init, (FIRST_SENTINEL, WIDTH), "embedding", axes)[ids]
@@ -166,7 +87,7 @@ class BlockScores(nn.Module):
         )
         for index, fact in enumerate(facts):
             scores += fact * (gates[..., index, None] + by_size[index])
-        return restricted(scores + jnp.where(is_subword, preferences, best.clip(-16)) / 2)
+        return restricted(scores + jnp.where(is_subword, preferences, best.clip(-24)) / 2)
 
 
 def _forward(scores: ByBlock, combine: Any) -> tuple[Array, Array]:

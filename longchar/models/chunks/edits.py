@@ -2,16 +2,22 @@
 
 import functools
 import itertools
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from longchar.models.chunks.lexicon import LONGEST_CHUNK, SPACE, lowered
+from longchar.keyboard import NEIGHBOURS
+from longchar.models.chunks.lexicon import SPACE, lowered
+from longchar.vocabulary import FIRST_BYTE, FIRST_SENTINEL
 
 Row = list[Int[Array, "pairs"]]
 
-_COSTS = {"case": 1, "space": 1, "repeat": 2, "swap": 3, "drop": 3, "replace": 4, "insert": 5}
+_COSTS = {"case": 1, "space": 1, "repeat": 2, "swap": 3, "drop": 3, "keyboard": 3}
+_COSTS |= {"replace": 5, "insert": 5}
+KINDS = tuple(_COSTS)
 # One integer holds a path's cost and, below it, its count of each kind. The least is the cheapest.
 _COUNT_BITS = 3
 _COST_SHIFT = _COUNT_BITS * len(_COSTS)
@@ -24,14 +30,25 @@ _UNREACHED = 1 << 29
 _BAND = 3
 
 
+def _key_bits(keys_of: Mapping[str, Sequence[str]]) -> Int[np.ndarray, "ids"]:
+    bits = np.zeros(FIRST_SENTINEL, np.int32)
+    for letter, keys in keys_of.items():
+        bits[FIRST_BYTE + ord(letter)] = sum(1 << ord(key) - ord("a") for key in keys)
+    return bits
+
+
+_OWN_KEY, _NEAR_KEYS = _key_bits({key: key for key in NEIGHBOURS}), _key_bits(NEIGHBOURS)
+
+
 def edit_counts(
     chunks: Int[Array, "longest pairs"], subwords: Int[Array, "longest pairs"]
 ) -> Float[Array, "pairs kinds"]:
     """Damerau's distance, in a band. A count stops at 7, and all are 7 outside the band."""
-    width = 2 * _BAND + 1
+    width, longest = 2 * _BAND + 1, len(chunks)
     chunks = jnp.pad(chunks, ((1, 1), (0, 0)))
     subwords = jnp.pad(subwords, ((_BAND + 1, _BAND + 1), (0, 0)))
     letters = lowered(subwords)
+    keys = jnp.take(_OWN_KEY, letters, mode="clip")
     unreached = jnp.full(chunks.shape[1], _UNREACHED)
     # Padding costs nothing, so every path can end at the same corner.
     drops = jnp.where(subwords == 0, 0, jnp.where(subwords == SPACE, _EDIT["space"], _EDIT["drop"]))
@@ -42,22 +59,24 @@ def edit_counts(
         earlier, last = rows
         before, own, after = (chunks[at + offset] for offset in (-1, 0, 1))
         letter, row = lowered(own), [unreached]
+        near_keys = jnp.take(_NEAR_KEYS, letter, mode="clip")
         is_repeat = (letter == lowered(before)) | (letter == lowered(after))
         extra = jnp.where(own == 0, 0, jnp.where(is_repeat, _EDIT["repeat"], _EDIT["insert"]))
         for diagonal, above in enumerate([*last[1:], unreached]):
             theirs = subwords[place := at + diagonal]
-            aligned = jnp.where(letters[place] == letter, _EDIT["case"], _EDIT["replace"])
+            aligned = jnp.where(keys[place] & near_keys, _EDIT["keyboard"], _EDIT["replace"])
+            aligned = jnp.where(letters[place] == letter, _EDIT["case"], aligned)
             aligned = jnp.where((theirs == 0) | (own == 0), _UNREACHED, aligned)
             best = last[diagonal] + jnp.where(theirs == own, 0, aligned)
             is_swap = (letters[place - 1] == letter) & (letters[place] == lowered(before))
             swapped = jnp.where(is_swap, earlier[diagonal] + _EDIT["swap"], _UNREACHED)
             others = above + extra, row[-1] + drops[place], swapped
-            row.append(functools.reduce(jnp.minimum, others, best))
+            row.append(functools.reduce(jnp.minimum, others, best).clip(max=_UNREACHED))
         return last, row[1:]
 
     dropped = itertools.accumulate(drops[_BAND + 1 : width], initial=jnp.zeros_like(unreached))
     rows = [unreached] * width, [*[unreached] * _BAND, *dropped]
-    _, last = jax.lax.fori_loop(1, LONGEST_CHUNK + 1, step, rows)
+    _, last = jax.lax.fori_loop(1, longest + 1, step, rows)
     path, most = last[_BAND][:, None], (1 << _COUNT_BITS) - 1
     counts = (path >> _COUNT_BITS * jnp.arange(len(_COSTS))) & most
     return jnp.where(path < _UNREACHED, counts, most).astype(jnp.float32)

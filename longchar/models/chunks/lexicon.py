@@ -33,6 +33,8 @@ MISSING_LETTER_COST, EXTRA_LETTER_COST = 1.0, 2.0
 # For each bit in which two signatures differ.
 _PAIR_COST = 1.1
 _FIELDS = 4
+_SUBWORD_BITS, _POINTS_PER_NAT = 20, 16
+SUBWORD_MASK = (1 << _SUBWORD_BITS) - 1
 
 _ENTRIES_PER_SUBWORD = 20
 _EXACT_MATCHES = 4
@@ -102,6 +104,15 @@ class Matches(NamedTuple):
 
     subwords: Int[Array, "*batch matches"]
     scores: Float[Array, "*batch matches"]
+
+    def packed(self, costs: Any) -> Int[Array, "*batch matches"]:
+        """Each score, less `costs`, above its subword in one integer, so a maximum finds both."""
+        points = (_POINTS_PER_NAT * (self.scores - costs - ABSENT)).astype(jnp.int32)
+        return jnp.where(points > 0, points << _SUBWORD_BITS | self.subwords, -1)
+
+
+def unpacked_scores(packed: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return (packed >> _SUBWORD_BITS).clip(0) / _POINTS_PER_NAT + ABSENT
 
 
 class Lexicon(nn.Module):

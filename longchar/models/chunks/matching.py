@@ -11,10 +11,10 @@ from jaxtyping import Array, Float, Int
 from longchar.models.chunks.context import Context, Linear, Segments
 from longchar.models.chunks.edits import edit_counts
 from longchar.models.chunks.lexicon import (
-    ABSENT,
     EXTRA_LETTER_COST,
     LONGEST_CHUNK,
     NEAR_MATCHES,
+    SUBWORD_MASK,
     Lexicon,
     exact_checks,
     exact_terms,
@@ -39,7 +39,6 @@ _HIDDEN = 32
 _RULED_OUT = -1e4
 # A name often comes twice, and seldom with the same typo.
 _REPEATS_REACH = 48
-_SUBWORD_BITS = 20
 
 
 class Ranking(NamedTuple):
@@ -72,17 +71,13 @@ def find_candidates(lexicon: Lexicon, spellings: Spellings) -> Subwords:
     near = lexicon.near(
         terms.sum(-1, keepdims=True) - left_out, signatures(spellings)[..., -1:], NEAR_MATCHES
     )
-    costs = jnp.where(left_out != 0, EXTRA_LETTER_COST, 0)[..., None]
-    # With the score above the subword in one integer, a maximum finds both.
-    points = (16 * (near.scores - costs - ABSENT)).astype(jnp.int32)
-    packed = jnp.where(points > 0, points << _SUBWORD_BITS | near.subwords, -1)
-    mask = (1 << _SUBWORD_BITS) - 1
+    packed = near.packed(jnp.where(left_out != 0, EXTRA_LETTER_COST, 0)[..., None])
 
     def take_best(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
         packed, taken = state
-        packed = jnp.where(packed & mask == taken, -1, packed)
+        packed = jnp.where(packed & SUBWORD_MASK == taken, -1, packed)
         best = packed.max(0)
-        taken = jnp.where(best < 0, -1, best & mask)
+        taken = jnp.where(best < 0, -1, best & SUBWORD_MASK)
         return (packed, taken), taken
 
     state = packed.reshape(exact.size, -1).T, exact.ravel()
@@ -142,10 +137,8 @@ class Matcher(nn.Module):
         by_spelling = _ranking(subwords, scores)
 
         # Only the best go on, since each needs its whole embedding. The exact one always does.
-        order = by_spelling.log_probabilities
-        _, best = jax.lax.top_k(
-            jnp.where(facts[..., -2] > 0, jnp.maximum(order, -1), order), _FINALISTS
-        )
+        order, is_exact = by_spelling.log_probabilities, facts[..., -2] > 0
+        _, best = jax.lax.top_k(jnp.where(is_exact, jnp.maximum(order, -1), order), _FINALISTS)
         subwords, scores = (jnp.take_along_axis(x, best, -1) for x in (subwords, scores))
         facts = jnp.take_along_axis(facts, best[..., None], 2)
         first_guess, embeddings = _ranking(subwords, scores), embed(subwords)

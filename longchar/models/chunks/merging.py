@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from longchar.models.chunks.borders import Ids, chosen_blocks, find_blocks
+from longchar.models.chunks.blocks import Ids, exact_subwords
+from longchar.models.chunks.borders import chosen_blocks
 from longchar.models.chunks.context import Linear, normalized
 from longchar.models.chunks.lexicon import LONGEST_CHUNK, Lexicon
 from longchar.models.positions import places_in_segment
@@ -26,7 +27,7 @@ def second_starts(lexicon: Lexicon, share: float, ids: Ids, segments: Ids, start
     falling = -jnp.sort(-lexicon.frequencies)
     least = falling[jnp.count_nonzero(jnp.exp(falling).cumsum() < share)]
     subwords, is_chosen = (
-        find_blocks(lexicon, ids, segments).subwords,
+        exact_subwords(lexicon, ids, segments),
         chosen_blocks(starts | (segments == 0)),
     )
     is_common = (is_chosen & (subwords >= 0) & (lexicon.frequencies[subwords] > least)).any(-1)

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from longchar.batch import NEW_LATENT, NEW_PART
 from longchar.models.chunks import borders as lattice
-from longchar.models.chunks.borders import BlockScores, ByBlock
+from longchar.models.chunks.blocks import ByBlock, find_blocks
+from longchar.models.chunks.borders import BlockScores
 from longchar.models.chunks.lexicon import LONGEST_CHUNK, Lexicon, exact_terms, scrambled
 from longchar.models.chunks.matching import Matcher, Reading
 from longchar.models.chunks.merging import Merger, second_starts
@@ -48,12 +49,10 @@ class Chunks(BorderFrontEnd):
 
     def block_scores(self, ids: Ids, segments: Ids) -> ByBlock:
         """Of the cuts that the parent would make in the text without its typos."""
-        return self.blocks(
-            self.lexicon, lattice.find_blocks(self.lexicon, ids, segments), ids, segments
-        )
+        return self.blocks(self.lexicon, find_blocks(self.lexicon, ids, segments), ids, segments)
 
     def _cutting_scores(self, ids: Ids, segments: Ids) -> ByBlock:
-        blocks = lattice.find_blocks(self.lexicon, ids, segments)
+        blocks = find_blocks(self.lexicon, ids, segments)
         return lattice.cautious(self.blocks(self.lexicon, blocks, ids, segments), blocks)
 
     def borders(self, ids: Ids, segments: Ids) -> Ids:
@@ -71,8 +70,7 @@ class Chunks(BorderFrontEnd):
     def between_borders(
         self, ids: Ids, segments: Ids, shared: SharedEmbeddings, borders: Ids, latents: int
     ) -> Latents:
-        count = min(latents * self.places(self.config), ids.shape[1])
-        chunked = cut(ids, segments, borders, count if self.config.merge else latents)
+        chunked = cut(ids, segments, borders, latents * self.places(self.config))
         vectors = self.read(chunked, shared.embed).vectors
         latent_of_id = (jnp.cumsum(borders == NEW_LATENT, axis=1) - 1).clip(0)
         if not self.config.merge:
