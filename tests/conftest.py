@@ -28,6 +28,17 @@ def _private_cache(tmp_path_factory):
         os.environ[f"JAX_{name.upper()}"] = str(value)
 
 
+@pytest.fixture(autouse=True)
+def _few_compiled_programs():
+    """Each compiled kernel holds memory mappings, and Linux allows a process only 65,530."""
+    import jax
+
+    yield
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "LONGCHAR_TEST_DATA" not in os.environ:
