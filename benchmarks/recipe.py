@@ -9,7 +9,7 @@ import time
 import jax
 
 from longchar.cli.config_flags import add_config_argument, read_config_flags
-from longchar.cli.process import start_process
+from longchar.cli.process import keep_freed_memory, start_process
 from longchar.config import RunConfig
 from longchar.data.tokenizer import ByteTokenizer
 from longchar.experiments.tables import Table
@@ -45,6 +45,7 @@ def main() -> None:
     add_config_argument(parser)
     parser.add_argument("--seconds", type=float, required=True, help="of training, for each seed")
     flags, overrides = parser.parse_known_args()
+    keep_freed_memory()
     start_process()
     config = RunConfig().updated(read_config_flags(flags.config, overrides))
     config = config.updated({"train": {"steps": 10**9}})

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from longchar.cli.process import keep_freed_memory
 from longchar.cli.signals import stopping_on_signals
 from longchar.errors import UserError
 from longchar.registry import import_plugin
@@ -18,6 +19,7 @@ COMMANDS = ("train", "eval", "sweep", "report", "noise", "predict", "segment", "
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    keep_freed_memory()
     with stopping_on_signals():
         _run(_parse(arguments))
 

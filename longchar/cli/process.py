@@ -21,7 +21,6 @@ def add_host_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def start_process(host_flags: argparse.Namespace | None = None) -> None:
-    _keep_freed_memory()
     import jax
 
     if host_flags:
@@ -62,10 +61,10 @@ def _join_hosts(flags: argparse.Namespace) -> None:
         raise UserError(f"found no cluster to join: {error}") from None
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """On a CPU, each step otherwise maps its scratch memory afresh, and page faults dominate it.
 
-    It takes a single heap, set before JAX starts its threads. An accelerator's host gains nothing.
+    It takes a single heap, set before any thread has its own. An accelerator's host gains nothing.
     """
     has_accelerator = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
     if platform.libc_ver()[0] == "glibc" and not has_accelerator:
