@@ -81,23 +81,7 @@ def exact_subwords(lexicon: Lexicon, ids: Ids, segments: Ids) -> Int[Array, "bat
 
 def find_blocks(lexicon: Lexicon, ids: Ids, segments: Ids) -> Blocks:
     spellings = _spellings(ids, segments)
-    terms, pairs = near_terms(spellings), signatures(spellings)
-    keys = terms.cumsum(-1)
-
-    def best_near(keys: Array, cost: float = 0.0) -> Array:
-        found = lexicon.near(keys, pairs[..., : keys.shape[-1]], _NEAR_MATCHES).packed(cost)
-        return functools.reduce(jnp.maximum, jnp.unstack(found, axis=-1))
-
-    def without_letter(back: Array, best: Array) -> Array:
-        term = jax.lax.dynamic_index_in_dim(terms, back, 2)
-        is_letter = (term != 0) & (back < SIZES[:_SHORT])
-        # Look-ups that do not count all go to one place, which stays in the cache.
-        found = best_near(jnp.where(is_letter, keys[..., :_SHORT] - term, 0), EXTRA_LETTER_COST)
-        is_new = is_letter & (found & SUBWORD_MASK != near[..., :_SHORT] & SUBWORD_MASK)
-        return jnp.where(is_new, jnp.maximum(best, found), best)
-
-    near = best_near(keys)
-    other = jax.lax.fori_loop(0, _SHORT, without_letter, jnp.full((*ids.shape, _SHORT), -1))
+    near, other = _near_matches(lexicon, spellings)
     scores, edits = _by_edits(lexicon, spellings, jnp.stack([near[..., :_SHORT], other]))
     rough = unpacked_scores(near.at[..., :_SHORT].max(other))
     may_differ = _is_possible(spellings) & _is_correctable(spellings)
@@ -109,6 +93,23 @@ def find_blocks(lexicon: Lexicon, ids: Ids, segments: Ids) -> Blocks:
         jnp.where(may_differ, rough.at[..., :_SHORT].set(scores), ABSENT),
         jnp.pad(edits, ((0, 0), (0, 0), (0, LONGEST_CHUNK - _SHORT))),
     )
+
+
+def _near_matches(lexicon: Lexicon, spellings: Array) -> tuple[Array, Array]:
+    """Each block's best match, packed; and each short one's best other, less one of its letters."""
+
+    def best_near(keys: Array, pairs: Array, cost: float = 0.0) -> Array:
+        found = lexicon.near(keys, pairs, _NEAR_MATCHES).packed(cost)
+        return functools.reduce(jnp.maximum, jnp.unstack(found, axis=-1))
+
+    terms, pairs = near_terms(spellings), signatures(spellings)
+    keys = terms.cumsum(-1)
+    near = best_near(keys, pairs)
+    block, left_out = np.tril_indices(_SHORT)
+    found = best_near(keys[..., block] - terms[..., left_out], pairs[..., block], EXTRA_LETTER_COST)
+    is_new = (terms[..., left_out] != 0) & (found & SUBWORD_MASK != near[..., block] & SUBWORD_MASK)
+    by_block = jnp.split(jnp.where(is_new, found, -1), np.flatnonzero(left_out == 0)[1:], axis=-1)
+    return near, jnp.stack([own.max(-1) for own in by_block], -1)
 
 
 def _by_edits(

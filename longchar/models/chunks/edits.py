@@ -1,7 +1,6 @@
 """The cheapest edits that turn a subword into a chunk, counted by kind."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -49,34 +48,39 @@ def edit_counts(
     subwords = jnp.pad(subwords, ((_BAND + 1, _BAND + 1), (0, 0)))
     letters = lowered(subwords)
     keys = jnp.take(_OWN_KEY, letters, mode="clip")
+    near_keys = jnp.take(_NEAR_KEYS, lowered(chunks), mode="clip")
     unreached = jnp.full(chunks.shape[1], _UNREACHED)
     # Padding costs nothing, so every path can end at the same corner.
     drops = jnp.where(subwords == 0, 0, jnp.where(subwords == SPACE, _EDIT["space"], _EDIT["drop"]))
 
-    # A row is a list with an array for each diagonal, since XLA on a CPU is slow to shift one.
+    def with_drops(row: Row, at: Array | int) -> Row:
+        done = row[:1]
+        for diagonal in range(1, width):
+            done.append(jnp.minimum(row[diagonal], done[-1] + drops[at + diagonal]))
+        return done
+
+    # A row is a list with an array for each diagonal, since XLA on a CPU is slow to shift one. Its
+    # drops are added a step later, or XLA would compute each cell again for all that follow it.
     def step(at: Array, rows: tuple[Row, Row]) -> tuple[Row, Row]:
         """Row `at` has read that many bytes of the chunk, and about as many of the subword."""
-        earlier, last = rows
+        earlier, last = rows[0], with_drops(rows[1], at - 1)
         before, own, after = (chunks[at + offset] for offset in (-1, 0, 1))
-        letter, row = lowered(own), [unreached]
-        near_keys = jnp.take(_NEAR_KEYS, letter, mode="clip")
+        letter, row = lowered(own), []
         is_repeat = (letter == lowered(before)) | (letter == lowered(after))
         extra = jnp.where(own == 0, 0, jnp.where(is_repeat, _EDIT["repeat"], _EDIT["insert"]))
         for diagonal, above in enumerate([*last[1:], unreached]):
             theirs = subwords[place := at + diagonal]
-            aligned = jnp.where(keys[place] & near_keys, _EDIT["keyboard"], _EDIT["replace"])
+            aligned = jnp.where(keys[place] & near_keys[at], _EDIT["keyboard"], _EDIT["replace"])
             aligned = jnp.where(letters[place] == letter, _EDIT["case"], aligned)
             aligned = jnp.where((theirs == 0) | (own == 0), _UNREACHED, aligned)
             best = last[diagonal] + jnp.where(theirs == own, 0, aligned)
             is_swap = (letters[place - 1] == letter) & (letters[place] == lowered(before))
             swapped = jnp.where(is_swap, earlier[diagonal] + _EDIT["swap"], _UNREACHED)
-            others = above + extra, row[-1] + drops[place], swapped
-            row.append(functools.reduce(jnp.minimum, others, best).clip(max=_UNREACHED))
-        return last, row[1:]
+            row.append(functools.reduce(jnp.minimum, (above + extra, swapped, _UNREACHED), best))
+        return last, row
 
-    dropped = itertools.accumulate(drops[_BAND + 1 : width], initial=jnp.zeros_like(unreached))
-    rows = [unreached] * width, [*[unreached] * _BAND, *dropped]
-    _, last = jax.lax.fori_loop(1, longest + 1, step, rows)
-    path, most = last[_BAND][:, None], (1 << _COUNT_BITS) - 1
+    first = [*[unreached] * _BAND, jnp.zeros_like(unreached), *[unreached] * _BAND]
+    _, last = jax.lax.fori_loop(1, longest + 1, step, ([unreached] * width, first))
+    path, most = with_drops(last, longest)[_BAND][:, None], (1 << _COUNT_BITS) - 1
     counts = (path >> _COUNT_BITS * jnp.arange(len(_COSTS))) & most
     return jnp.where(path < _UNREACHED, counts, most).astype(jnp.float32)

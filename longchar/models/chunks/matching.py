@@ -90,14 +90,15 @@ def find_candidates(lexicon: Lexicon, spellings: Spellings) -> Subwords:
 
 def _facts(lexicon: Lexicon, spellings: Spellings, subwords: Subwords) -> Array:
     """Of each candidate: its edits, its frequency, and whether it is exact or the unknown one."""
-    theirs = lexicon.spellings[subwords].astype(jnp.int32)
-    pairs = jnp.broadcast_arrays(spellings[:, :, None], theirs)
-    counts = edit_counts(*(x.reshape(-1, LONGEST_CHUNK).T for x in pairs))
-    counts = counts.reshape(*subwords.shape, -1)
+    own, known = spellings.reshape(-1, LONGEST_CHUNK).T, lexicon.spellings.astype(jnp.int32)
+    # One candidate of each chunk at a time, which keeps the work in a CPU's cache.
+    by_rank = subwords.reshape(-1, _CANDIDATES).T
+    counts = jax.lax.map(lambda theirs: edit_counts(own, known[theirs].T), by_rank)
+    counts = counts.swapaxes(0, 1).reshape(*subwords.shape, -1)
     is_unknown = subwords == lexicon.unknown
     others = [
         (lexicon.frequencies[subwords] + 10) / 4,
-        jnp.count_nonzero(theirs, -1) / 8,
+        jnp.count_nonzero(known, -1)[subwords] / 8,
         counts.sum(-1) == 0,
         is_unknown,
     ]
