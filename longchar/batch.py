@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-# The border at an id that starts a latent, and at one that starts a later part of a latent.
-NEW_LATENT, NEW_PART = 1, 2
+# The bit of a border that starts a latent. A front end may use the others for notes of its own.
+NEW_LATENT = 1
 
 
 @jax.tree_util.register_static
@@ -43,7 +43,7 @@ class Example(NamedTuple):
         """What it is batched by: its number of latents if that is known, or else of ids."""
         if self.borders is None:
             return len(self.inputs)
-        return int(np.count_nonzero(self.borders == NEW_LATENT))
+        return int(np.count_nonzero(self.borders & NEW_LATENT))
 
 
 class Batch(NamedTuple):

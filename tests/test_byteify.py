@@ -27,6 +27,7 @@ from tests.helpers import (
     assert_trees_close,
     finetune,
     marked_rows,
+    on_two_hosts,
     random_params,
     run_python,
     write_json_lines,
@@ -51,6 +52,15 @@ MODELS = {
         "eos_id": 2,
     },
 }
+SWEEP = """
+from longchar.config import with_sweep
+from longchar.configs.finetune import get_config as finetune
+
+def get_config():
+    config = with_sweep(finetune())
+    config.sweep.train.accumulation = (1, 2)
+    return config
+"""
 
 
 def subword_tokenizer(kind):
@@ -173,6 +183,13 @@ def test_what_the_parent_cannot_spell_has_vectors_of_its_own(family):
     assert first.shape != second.shape or np.abs(first - second).max() > 0.05
 
 
+@pytest.mark.parametrize("kind", MODELS)
+def test_rare_strings_are_read_as_they_stand(kind, family):
+    model = longchar.load(family(kind)[1])
+    for text in "We met Objetc and Retrun.", "vlaue = retrun(objetc)", "see a.io/objetc, 2objetc":
+        assert "".join(chunk.subword for chunk in model.chunks(text)).strip() == text
+
+
 def test_a_run_resumes_to_the_same_weights(family, tmp_path):
     parent, run = family("unigram")
     copy = shutil.copytree(run, tmp_path / "run")
@@ -181,15 +198,33 @@ def test_a_run_resumes_to_the_same_weights(family, tmp_path):
     assert_trees_close(*(longchar.load(folder).runner.params for folder in (run, copy)))
 
 
+def as_flags(settings):
+    return [f"--config.{key.replace('__', '.')}={value}" for key, value in settings.items()]
+
+
 def test_a_sharded_run_has_the_same_losses(family, tmp_path):
     parent, _ = family("unigram")
-    settings = SMALL | {"init_from": parent, "train__steps": 3}
-    flags = [f"--config.{key.replace('__', '.')}={value}" for key, value in settings.items()]
+    flags = as_flags(settings := SMALL | {"init_from": parent, "train__steps": 3})
     sharded = "--config.mesh.fsdp=2", f"--workdir={tmp_path / 'two'}"
     run_python("train.py", "--config=byteify", *sharded, *flags, devices=2)
     finetune(tmp_path / "one", "byteify", **settings)
     one, two = (read_metrics(tmp_path / name)[-1]["train/loss"] for name in ("one", "two"))
     assert one == pytest.approx(two, rel=1e-3)
+
+
+def test_two_hosts_split_rows_and_a_sweep_fine_tune_it_alike(family, tmp_path):
+    table = write_table(tmp_path / "a.csv", marked_rows())
+    settings = {"init_from": family("unigram")[1], "data__path": table, "model__head": "mean"}
+    settings |= {"train__steps": 2, "train__batch_size": 8, "eval__every": 2, "model__radius": 4}
+    settings |= {"model__dropout": 0.0, "optimizer__learning_rate": 0.01}
+    command = "train.py", "--config=finetune", *as_flags(settings)
+    on_two_hosts(*command, f"--workdir={tmp_path / 'hosts'}")
+    run_python(*command, f"--workdir={tmp_path / 'split'}", "--config.mesh.sequence=2", devices=2)
+    (config := tmp_path / "sweep.py").write_text(SWEEP)
+    main(["sweep", f"--config={config}", f"--workdir={tmp_path / 'sweep'}", *as_flags(settings)])
+    runs = [path.parent for path in tmp_path.rglob("metrics.jsonl")]
+    losses = [read_metrics(run)[-1]["train/loss"] for run in runs]
+    assert losses == pytest.approx([losses[0]] * 4, rel=1e-4)
 
 
 def test_the_commands_take_it_as_any_model(family, tmp_path, capsys):

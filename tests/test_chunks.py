@@ -16,6 +16,7 @@ from longchar.models.chunks import borders
 from longchar.models.chunks.edits import edit_counts
 from longchar.models.chunks.lexicon import LONGEST_CHUNK, Lexicon, lexicon_weights
 from longchar.models.chunks.matching import find_candidates
+from longchar.models.chunks.verbatim import find_verbatim
 
 COSTS = {"case": 1, "space": 1, "repeat": 2, "swap": 3, "drop": 3, "keyboard": 3}
 COSTS |= {"replace": 5, "insert": 5}
@@ -88,7 +89,7 @@ def test_edits_are_the_cheapest_ones():
 
 def test_every_subword_is_found_by_its_spelling_and_nearly_always_after_a_typo():
     rng = np.random.default_rng(0)
-    words = ["", *random_words(5000, rng)]
+    words = ["", *random_words(5000, rng), *map(chr, range(33, 127))]
     frequencies = -np.log(10 * np.arange(1.0, len(words) + 1))
     weights = lexicon_weights([*map(vocabulary.encode, words)], frequencies, frequencies, 0)
     lexicon = Lexicon(len(words)).bind({"params": jax.tree.map(jnp.float32, weights)})
@@ -99,8 +100,30 @@ def test_every_subword_is_found_by_its_spelling_and_nearly_always_after_a_typo()
     found = candidates(words[1:])
     assert found[:, 0].tolist() == [*range(1, len(words))]
     assert all(len({*row[row >= 0]}) == (row >= 0).sum() for row in found)
-    assert (candidates([word + "7" for word in words])[:, 0] <= 0).all()
+    assert (candidates([word + "7" for word in words[1:]])[:, 0] <= 0).all()
     long = np.flatnonzero([len(word) > 5 and word[0] != word[1] for word in words])[:500]
     for typo in "{1}{0}{2}", "{0}{2}", "{0}{0}{1}{2}", "{0}7{2}", "{0}7{1}{2}", " {0}{1}{2}":
         texts = [typo.format(*words[at][:2], words[at][2:].upper()) for at in long]
         assert (candidates(texts) == long[:, None]).any(1).mean() > 0.98, typo
+
+
+@pytest.mark.parametrize(
+    ("texts", "spared"),
+    [
+        (["see http://t.co/xqz or teh 2nn4ee, teh end."], "http://t.co/xqz 2nn4ee,"),
+        (["we met Ogxqz, and Eminxqz"], "Ogxqz, Eminxqz"),
+        (["we met Ogxqz at teh station"], ""),
+        (["we met Ogxqz", "teh station"], "Ogxqz"),
+        (["we met Ogxqz" + " at" * 50 + " teh station"], "Ogxqz"),
+        (["WE MEXQZ oGXqz"], ""),
+        (["kwxqz = ord(x)", "kwxqz"], "kwxqz = ord(x)"),
+        (["teh", "a1", "teh"], "a1"),
+    ],
+)
+def test_code_is_spared_and_so_are_names_in_clean_text(texts, spared):
+    row = "".join(texts)
+    segments = np.repeat(np.arange(len(texts)) + 1, [*map(len, texts)])
+    is_misspelt = [row[: at + 1].lower().endswith(("xqz", "teh")) for at in range(len(row))]
+    arrays = vocabulary.encode(row), segments, np.array(is_misspelt)
+    [flags] = jax.jit(find_verbatim)(*(array[None] for array in arrays))
+    assert "".join(np.where(flags, [*row], " ")).split() == spared.split()

@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -178,6 +179,16 @@ def test_the_cache_mends_and_prunes_itself(tmp_path, monkeypatch):
         os.utime(path, (0, 0))
     prune_cache(cache_folder(""))
     assert [path.exists() for path in [*old, mine, entry]] == [False, False, True, True]
+
+
+def test_the_heap_is_set_up_before_a_command_starts_a_thread(monkeypatch):
+    before, seen = {*threading.enumerate()}, []
+    monkeypatch.setattr(
+        "longchar.cli.main.keep_freed_memory", lambda: seen.append({*threading.enumerate()})
+    )
+    with pytest.raises(SystemExit):
+        main(["eval", "--model=./nowhere"])
+    assert [threads - before for threads in seen] == [set()]
 
 
 def test_a_silence_is_broken_by_what_is_going_on(log, monkeypatch):

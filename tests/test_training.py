@@ -25,12 +25,15 @@ from tests.helpers import (
     SMALL_MODEL,
     adamw_trainer,
     assert_trees_close,
+    marked_rows,
+    on_file,
     random_params,
     run_python,
     sentences,
     small_run,
     train,
     train_flags,
+    write_table,
 )
 from tests.test_model import corrupted
 
@@ -126,6 +129,15 @@ def test_accumulation_weights_every_target_alike():
         state, metrics = trainer.step(state, pack(rows, 96, 48), 0, 1, 0.01)
         results.append((metrics, state.optimizer))
     assert_trees_close(*results, atol=1e-5)
+
+
+def test_accumulation_serves_an_encoder_head(tmp_path):
+    table = write_table(tmp_path / "a.csv", marked_rows())
+    settings = on_file(table) | {"model.head": "mean", "model.dropout": 0.0, "train.steps": 3}
+    for parts in "1", "2":
+        train(settings | {"train.accumulation": int(parts)}, tmp_path / parts)
+    whole, halves = (column(tmp_path / parts, "train/loss") for parts in "12")
+    assert halves == pytest.approx(whole, rel=1e-4)
 
 
 def test_global_projections_start_as_copies_and_get_a_gradient_after_one_step():

@@ -66,5 +66,5 @@ def with_global_slots(
 def _one_per_latent(config: ModelConfig, example: Example) -> Sequence[int]:
     if example.borders is None:
         return front_end_of(config).one_per_latent(config, example.global_positions)
-    latents = np.cumsum(example.borders == NEW_LATENT).tolist()
+    latents = np.cumsum(example.borders & NEW_LATENT).tolist()
     return list({latents[at]: at for at in example.global_positions}.values())

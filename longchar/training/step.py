@@ -121,9 +121,8 @@ class Trainer:
             return optax.tree.add(total, share(trained, *part_and_key, whole)), None
 
         # Micro-batches take every n-th row, which leaves each row on its device.
-        parts = jax.tree.map(
-            lambda rows: rows.reshape(-1, self.accumulation, *rows.shape[1:]).swapaxes(0, 1), batch
-        )
+        split = len(batch.inputs) // self.accumulation, self.accumulation
+        parts = jax.tree.map(lambda x: x.reshape(*split, *x.shape[1:]).swapaxes(0, 1), batch)
         zero = optax.tree.zeros_like(trained), {name: jnp.zeros(()) for name in whole}
         return jax.lax.scan(add_share, zero, (parts, jax.random.split(key, self.accumulation)))[0]
 

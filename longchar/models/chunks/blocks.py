@@ -62,6 +62,11 @@ class Blocks(NamedTuple):
     scores: ByBlock
     edits: ByBlock
 
+    @property
+    def is_correction(self) -> Bool[Array, "batch length longest"]:
+        """Whether it could be read only as a typo."""
+        return (self.subwords < 0) & self.is_ascii_run
+
 
 def _spellings(ids: Ids, segments: Ids) -> Int[Array, "batch length longest"]:
     return jax.vmap(shifted, (None, None, 0), 2)(ids, segments, jnp.asarray(1 - SIZES))

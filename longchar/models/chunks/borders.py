@@ -32,6 +32,13 @@ def cautious(scores: ByBlock, blocks: Blocks) -> ByBlock:
     return scores - jnp.where(blocks.subwords < 0, costs, 0)
 
 
+def sparing(scores: ByBlock, blocks: Blocks, is_verbatim: Bool[Array, "batch length"]) -> ByBlock:
+    """The scores, less the corrections that would hold one of these bytes."""
+    index = jnp.arange(scores.shape[1])
+    since = index - jax.lax.cummax(jnp.where(is_verbatim, index, -LONGEST_CHUNK), axis=1)
+    return jnp.where(blocks.is_correction & (since[..., None] < SIZES), _IMPOSSIBLE, scores)
+
+
 class BlockScores(nn.Module):
     """The context of a block's last byte says how much each fact about the block counts."""
 

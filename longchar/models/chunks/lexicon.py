@@ -96,7 +96,8 @@ def _tags(keys: Any, checks: Any) -> Any:
 
 
 def exact_checks(spellings: Spellings, lengths: Int[Array, "*batch"]) -> Keys:
-    return scrambled(spellings[..., 0] + (lengths << 9)) >> 8
+    """Unlike any term of a key, or the two would cancel in the tag of a single byte."""
+    return scrambled(spellings[..., 0] + (lengths << 16)) >> 8
 
 
 class Matches(NamedTuple):

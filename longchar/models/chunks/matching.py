@@ -6,7 +6,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from longchar.models.chunks.context import Context, Linear, Segments
 from longchar.models.chunks.edits import edit_counts
@@ -126,9 +126,13 @@ class Matcher(nn.Module):
         lexicon: Lexicon,
         spellings: Spellings,
         segments: Segments,
+        is_verbatim: Bool[Array, "batch chunks"],
         embed: Callable[[Subwords], Float[Array, "batch chunks candidates width"]],
     ) -> Reading:
         subwords = find_candidates(lexicon, spellings)
+        # What is read as it stands has its first candidate alone.
+        has_one = is_verbatim & (subwords[..., 0] >= 0)
+        subwords = jnp.where(has_one[..., None] & (jnp.arange(_CANDIDATES) > 0), -1, subwords)
         facts = _facts(lexicon, spellings, subwords)
         init, axes = nn.initializers.normal(0.3), ("vocab", "width")
         by_byte = weight(self, "bytes", init, (FIRST_SENTINEL, _HIDDEN), "embedding", axes)

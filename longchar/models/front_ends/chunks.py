@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from longchar.batch import NEW_LATENT, NEW_PART
+from longchar.batch import NEW_LATENT
 from longchar.models.chunks import borders as lattice
 from longchar.models.chunks.blocks import ByBlock, find_blocks
 from longchar.models.chunks.borders import BlockScores
 from longchar.models.chunks.lexicon import LONGEST_CHUNK, Lexicon, exact_terms, scrambled
 from longchar.models.chunks.matching import Matcher, Reading
 from longchar.models.chunks.merging import Merger, second_starts
+from longchar.models.chunks.verbatim import Flags, find_verbatim
 from longchar.models.config import ModelConfig
 from longchar.models.front_ends.base import BorderFrontEnd, Embed, Ids, Latents, SharedEmbeddings
 from longchar.models.weights import weight
@@ -23,6 +24,8 @@ _OWN_VECTORS = 2048
 _OWN_SCALE = 0.25
 # English has between four and five, so a limit in bytes seldom cuts what the parent would read.
 _MOST_BYTES_PER_CHUNK = 6
+# A border's other bits: its chunk is the second of a latent, or must be read as it stands.
+_NEW_PART, _VERBATIM = 2, 4
 
 
 class Chunked(NamedTuple):
@@ -31,6 +34,7 @@ class Chunked(NamedTuple):
     spellings: Int[Array, "batch chunks longest"]
     segments: Int[Array, "batch chunks"]
     last_ids: Int[Array, "batch chunks"]
+    is_verbatim: Bool[Array, "batch chunks"]
 
 
 class Chunks(BorderFrontEnd):
@@ -51,20 +55,30 @@ class Chunks(BorderFrontEnd):
         """Of the cuts that the parent would make in the text without its typos."""
         return self.blocks(self.lexicon, find_blocks(self.lexicon, ids, segments), ids, segments)
 
-    def _cutting_scores(self, ids: Ids, segments: Ids) -> ByBlock:
+    def _cutting_scores(self, ids: Ids, segments: Ids) -> tuple[ByBlock, Flags]:
+        """And the bytes that must not be corrected, which a first cut helps to find."""
         blocks = find_blocks(self.lexicon, ids, segments)
-        return lattice.cautious(self.blocks(self.lexicon, blocks, ids, segments), blocks)
+        scores = jax.lax.stop_gradient(self.blocks(self.lexicon, blocks, ids, segments))
+        scores = lattice.cautious(scores, blocks)
+        is_chosen = lattice.chosen_blocks(lattice.best_starts(scores))
+        is_verbatim = find_verbatim(ids, segments, (is_chosen & blocks.is_correction).any(-1))
+        return lattice.sparing(scores, blocks, is_verbatim), is_verbatim
 
     def borders(self, ids: Ids, segments: Ids) -> Ids:
-        starts = lattice.best_starts(jax.lax.stop_gradient(self._cutting_scores(ids, segments)))
-        return self.with_merges(ids, segments, starts)
+        scores, is_verbatim = self._cutting_scores(ids, segments)
+        starts = lattice.best_starts(scores)
+        # A chunk may begin with the space before its word.
+        is_verbatim |= jnp.roll(is_verbatim & ~starts, -1, axis=1)
+        return self.with_merges(ids, segments, starts) | jnp.where(
+            starts & is_verbatim, _VERBATIM, 0
+        )
 
     def with_merges(self, ids: Ids, segments: Ids, starts: Bool[Array, "batch length"]) -> Ids:
         """The borders of the chunks that start so."""
         borders = jnp.where(starts, NEW_LATENT, 0)
         if self.config.merge:
             is_second = second_starts(self.lexicon, self.config.merge, ids, segments, starts)
-            borders = jnp.where(is_second, NEW_PART, borders)
+            borders = jnp.where(is_second, _NEW_PART, borders)
         return jnp.where(segments != 0, borders, 0)
 
     def between_borders(
@@ -72,7 +86,7 @@ class Chunks(BorderFrontEnd):
     ) -> Latents:
         chunked = cut(ids, segments, borders, latents * self.places(self.config))
         vectors = self.read(chunked, shared.embed).vectors
-        latent_of_id = (jnp.cumsum(borders == NEW_LATENT, axis=1) - 1).clip(0)
+        latent_of_id = (jnp.cumsum(borders & NEW_LATENT, axis=1) - 1).clip(0)
         if not self.config.merge:
             return Latents(vectors, chunked.segments, latent_of_id)
         return self.merged(vectors, chunked, latent_of_id, latents)
@@ -82,7 +96,9 @@ class Chunks(BorderFrontEnd):
             flat = jax.lax.collapse(subwords, 1)
             return embed(flat, jnp.ones_like(flat)).reshape(*subwords.shape, -1)
 
-        reading = self.matcher(self.lexicon, chunked.spellings, chunked.segments, embeddings)
+        reading = self.matcher(
+            self.lexicon, chunked.spellings, chunked.segments, chunked.is_verbatim, embeddings
+        )
         subwords, log_probabilities = reading.by_context
         unknown = jnp.exp(log_probabilities).sum(-1, where=subwords == self.lexicon.unknown)
         keys = exact_terms(chunked.spellings).sum(-1)
@@ -100,7 +116,7 @@ class Chunks(BorderFrontEnd):
         return Latents(values, segments, latent_of_id)
 
     def block_weights(self, ids: Ids, segments: Ids, shared: SharedEmbeddings) -> ByBlock:
-        return lattice.block_weights(self._cutting_scores(ids, segments))
+        return lattice.block_weights(self._cutting_scores(ids, segments)[0])
 
     @classmethod
     def ids_per_latent(cls, config: ModelConfig) -> int:
@@ -122,7 +138,9 @@ def cut(ids: Ids, segments: Ids, borders: Ids, count: int) -> Chunked:
     )
     is_own = (owners == jnp.arange(count)[:, None]) & (positions.reshape(owners.shape) >= 0)
     own_segments = jnp.where(last >= 0, jnp.take_along_axis(segments, last.clip(0), 1), 0)
-    return Chunked(jnp.where(is_own, spellings, 0), own_segments, last.clip(0))
+    first = last + 1 - is_own.sum(-1)
+    is_verbatim = jnp.take_along_axis(borders, first, 1, mode="clip") & _VERBATIM != 0
+    return Chunked(jnp.where(is_own, spellings, 0), own_segments, last.clip(0), is_verbatim)
 
 
 def last_of_each(groups: Ids, count: int) -> Int[Array, "batch count"]:

@@ -84,7 +84,7 @@ def _errors(
     chunked = cut(ids, segments, borders, room)
     vectors = front_end.read(chunked, model.shared.embed).vectors
     chunk_of_id, latent_of_id = (
-        (is_start.cumsum(1) - 1).clip(0) for is_start in (borders != 0, borders == NEW_LATENT)
+        (is_start.cumsum(1) - 1).clip(0) for is_start in (borders != 0, borders & NEW_LATENT)
     )
     apart = model.encode_latents(Latents(vectors, chunked.segments, chunk_of_id), batch)
     merged = model.encode_latents(front_end.merged(vectors, chunked, latent_of_id, room), batch)
