@@ -25,14 +25,15 @@ bench: install
 	MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 \
 	  XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m benchmarks $(BENCH)
 
-check-accelerator: install
-	$(BIN)/python -m pip install -q -e ".[$(ACCELERATOR)]"
-	$(BIN)/python -c "import jax; assert jax.default_backend() != 'cpu', 'JAX sees no accelerator'"
-	LONGCHAR_TEST_PLATFORM= $(BIN)/python -m pytest -q tests/test_backends.py
-	$(MAKE) bench BENCH=long_attention
-	workdir=$$(mktemp -d) && $(BIN)/python train.py --config=pretrain:base --workdir=$$workdir \
-	  --config.data.path=builtin:python-docs --config.train.batch_size=64 \
-	  --config.train.steps=60 --config.train.log_every=20; status=$$?; rm -r $$workdir; exit $$status
+# Nothing is installed where this Python already has what it takes, so no network is needed.
+check-accelerator:
+	@for python in $(BIN)/python $(PYTHON); do \
+	  if $$python -c "import importlib.util as u, longchar.training.loop; \
+	    assert u.find_spec('libtpu') or u.find_spec('jax_plugins')" 2>/dev/null; \
+	  then exec $$python -m benchmarks.accelerator; fi; \
+	done; \
+	$(MAKE) install && $(BIN)/python -m pip install -q -e ".[$(ACCELERATOR)]" && \
+	$(BIN)/python -m benchmarks.accelerator
 
 $(VENV)/.installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv $(VENV)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks.timing import Row, median_seconds
 from longchar.data.corpus import FlatCorpus
 from longchar.data.corruption import SpanCorruption
-from longchar.data.pretraining import training_batches
+from longchar.data.pretraining import TrainingBatches
 from longchar.data.python_docs import python_docs
 
 BATCHES, ROWS = 20, 32
@@ -22,7 +22,7 @@ def pipeline() -> Iterator[Row]:
     ):
         corpus = FlatCorpus.from_documents(text[at : at + size] for at in range(0, len(text), size))
         spans = SpanCorruption(0.15, span, length)
-        batches = training_batches({"": corpus}, spans, 12, 0, ROWS, range(ROWS))[:BATCHES]
+        batches = TrainingBatches({"": corpus}, spans, 12, 0, ROWS, range(ROWS))
 
         def read(batches: object = batches) -> int:
             return sum(batches[step].text_bytes.sum() for step in range(BATCHES))  # type: ignore[index]

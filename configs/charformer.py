@@ -4,6 +4,7 @@
 """
 
 from longchar.configs.models import preset
+from longchar.configs.pretrain import C4
 from ml_collections import ConfigDict
 
 from longchar.config import default_config
@@ -11,7 +12,7 @@ from longchar.config import default_config
 
 def get_config(size: str = "base", family: str = "charformer") -> ConfigDict:
     config = default_config(preset(f"{family}_{size}"))
-    config.data.update(path="tfds:c4/en", input_length=1024)
+    config.data.update(path=f"{C4}/en/c4-train.*.json.gz", input_length=1024)
     config.train.update(steps=1_000_000, batch_size=64)
     config.optimizer.update(
         name="adafactor",

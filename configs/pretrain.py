@@ -9,6 +9,8 @@ from ml_collections import ConfigDict
 from longchar.config import default_config
 from longchar.settings import unknown
 
+C4 = "hf://datasets/allenai/c4"
+
 # Input length, batch size, steps and learning rate.
 _SIZES = {
     "tiny": (1024, 16, 20_000, 3e-3),
@@ -27,7 +29,7 @@ def get_config(size: str = "base") -> ConfigDict:
     length, batch_size, steps, rate = _SIZES[size]
     size = size.removesuffix("_long")
     config = default_config(preset(size))
-    config.data.update(path="tfds:c4/en", input_length=length)
+    config.data.update(path=f"{C4}/en/c4-train.*.json.gz", input_length=length)
     config.train.update(steps=steps, batch_size=batch_size)
     config.optimizer.update(learning_rate=rate, warmup_steps=steps // 100, weight_decay=0.05)
     config.eval.every = config.checkpoint.every = 2000

@@ -65,6 +65,18 @@ def naming_failures(path: Path | str) -> Iterator[None]:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from None
 
 
+def append(path: Path, content: bytes) -> None:
+    """A file in a bucket cannot grow, and is written afresh."""
+    if not is_remote(path):
+        with naming_failures(path), path.open("ab") as file:
+            file.write(content)
+        return
+    try:
+        path.write_bytes((path.read_bytes() if path.exists() else b"") + content)
+    except Exception as error:  # The client has retried, and has classes of its own.
+        raise UserError(f"cannot write {path}: {error}") from None
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft to write, which takes the place of `path` if nothing is raised."""

@@ -26,7 +26,10 @@ class DataConfig(Settings):
     text_field: str = "text"
     noise_density: float = positive(0.15)
     mean_span: float = positive(20.0)
+    stream: Literal["auto", "always", "never"] = "auto"
     languages: tuple[str, ...] = ()
+    mixture: tuple[str, ...] = ()
+    weights: tuple[float, ...] = positive(())
     temperature: float = positive(10 / 3)
 
     tasks: tuple[str, ...] = ()
@@ -64,6 +67,14 @@ class DataConfig(Settings):
         self.require(
             not (self.is_supervised and self.languages),
             "languages is for pre-training; a task names its language, as xnli/de does",
+        )
+        self.require(
+            not self.mixture or not (self.is_supervised or self.languages),
+            "mixture is for pre-training, and cannot be joined with data.languages",
+        )
+        self.require(
+            len(self.weights) in (0, len(self.mixture or self.languages)),
+            "weights needs one for each of data.mixture or data.languages",
         )
         self.require(self.is_supervised or not self.eval_tasks, "eval_tasks needs data.tasks")
         bounds = self.label_range
@@ -140,6 +151,7 @@ class CheckpointConfig(Settings):
 class MeshConfig(Settings):
     fsdp: int = 1
     sequence: int = positive(1)
+    tensor: int = positive(1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,6 +200,7 @@ def default_config(model: ModelConfig | None = None) -> ConfigDict:
     values = flatten_dict(dataclasses.asdict(RunConfig(model=model or ModelConfig())))
     # A reference keeps its type when it is set to None, so that a flag can still set it.
     config = ConfigDict(unflatten_dict({k: FieldReference(v) for k, v in values.items()}))
+    config.data.stream = None  # A run that is resumed goes on reading as it began.
     config.preset = {key: FieldReference(value) for key, value in config.model.items()}
     for key in config.preset:
         config.model[key] = config.preset.get_oneway_ref(key)

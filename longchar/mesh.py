@@ -1,10 +1,11 @@
 """Where arrays live: a mesh, and one rule for sharding.
 
-Rows are split over the axes "data" and "fsdp", state over "fsdp", and positions over "sequence".
+Rows are split over the axes "data" and "fsdp", state over "fsdp", positions over "sequence", and
+heads and feed-forward units over "tensor".
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,23 +18,41 @@ from longchar.errors import UserError
 
 BATCH = ("data", "fsdp")
 SEQUENCE = "sequence"
-AXES = (*BATCH, SEQUENCE)
+TENSOR = "tensor"
+AXES = (*BATCH, SEQUENCE, TENSOR)
+# Logical axes of weights.
+LAYERS = "layers"
+_ON_TENSOR = ("heads", "mlp")
 # Gathering a smaller array costs more than keeping a copy on every device.
 MIN_SHARDED_SIZE = 2**12
 
 
-def make_mesh(fsdp: int = 1, sequence: int = 1) -> Mesh:
-    """`sequence` devices share a row. `fsdp` such groups share the state, and 0 means all."""
-    devices = jax.device_count()
-    if devices % (sequence * (fsdp or 1)):
+def make_mesh(fsdp: int = 1, sequence: int = 1, tensor: int = 1) -> Mesh:
+    placed = place_devices(jax.devices(), fsdp, sequence, tensor)
+    return Mesh(placed, AXES, (AxisType.Auto,) * len(AXES))
+
+
+def place_devices(devices: Sequence[Any], fsdp: int, sequence: int, tensor: int) -> np.ndarray:
+    """`sequence * tensor` devices share a row. `fsdp` such groups share the state.
+
+    Only "data" goes across TPU slices, whose network is slow. An `fsdp` of 0 fills a slice.
+    """
+    is_tpu = devices[0].platform == "tpu"
+    slices = len({getattr(device, "slice_index", 0) for device in devices}) if is_tpu else 1
+    count = len(devices) // slices
+    if count % (sequence * tensor * (fsdp or 1)):
         raise UserError(
-            f"mesh.fsdp={fsdp} with mesh.sequence={sequence} does not divide {devices} device(s)"
+            f"mesh.fsdp={fsdp} with mesh.sequence={sequence} and mesh.tensor={tensor} does not "
+            f"divide {count} device(s){' of a slice' if slices > 1 else ''}"
         )
-    groups = devices // sequence
-    shape = groups // (fsdp or groups), fsdp or groups, sequence
+    groups = count // (sequence * tensor)
+    shape = groups // (fsdp or groups), fsdp or groups, sequence, tensor
     # `jax.make_mesh` cannot spread two axes over one side of a TPU's torus.
-    placed = mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True)
-    return Mesh(placed, AXES, (AxisType.Auto,) * 3)
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return mesh_utils.create_hybrid_device_mesh(
+        shape, (slices, 1, 1, 1), devices, allow_split_physical_axes=True
+    )
 
 
 def row_shards(mesh: Mesh | AbstractMesh) -> int:
@@ -50,6 +69,10 @@ def sequence_shards() -> int:
     return mesh.shape[SEQUENCE] if (mesh := active_mesh()) else 1
 
 
+def tensor_shards() -> int:
+    return mesh.shape[TENSOR] if (mesh := active_mesh()) else 1
+
+
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
@@ -58,21 +81,25 @@ def batch_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(BATCH))
 
 
-def with_state_sharding(shapes: Any, mesh: Mesh, is_stacked: Callable[[Any], bool]) -> Any:
-    """Splits each large array along its longest axis that "fsdp" divides, never along layers.
+def state_spec(
+    shape: Sequence[int], axes: Sequence[str], mesh: Mesh | AbstractMesh
+) -> list[str | None]:
+    """The mesh axis for each axis of a weight, or of state that was made from one.
 
-    `is_stacked` says of a key path whether the array's first axis goes over layers.
+    `axes` are the weight's logical ones. "fsdp" takes the longest axis that is left, never layers.
     """
-
-    def place(path: Any, array: Any) -> jax.ShapeDtypeStruct:
-        shape, first = array.shape, 1 if is_stacked(path) else 0
-        axes = [axis for axis in range(first, len(shape)) if shape[axis] % mesh.shape["fsdp"] == 0]
-        spec = PartitionSpec()
-        if axes and math.prod(shape) >= MIN_SHARDED_SIZE:
-            spec = PartitionSpec(*[None] * max(axes, key=shape.__getitem__), "fsdp")
-        return jax.ShapeDtypeStruct(shape, array.dtype, sharding=NamedSharding(mesh, spec))
-
-    return jax.tree.map_with_path(place, shapes)
+    spec: list[str | None] = [None] * len(shape)
+    if math.prod(shape) < MIN_SHARDED_SIZE:
+        return spec
+    free = list(range(1 if LAYERS in axes else 0, len(shape)))
+    if mesh.shape[TENSOR] > 1 and len(axes) == len(shape):
+        named = (at for at in free if axes[at] in _ON_TENSOR)
+        if split := [at for at in named if shape[at] % mesh.shape[TENSOR] == 0]:
+            spec[split[0]] = TENSOR
+            free.remove(split[0])
+    if fitting := [at for at in free if shape[at] % mesh.shape["fsdp"] == 0]:
+        spec[max(fitting, key=shape.__getitem__)] = "fsdp"
+    return spec
 
 
 def shardings_of(tree: Any) -> Any:
@@ -85,6 +112,17 @@ def keep_sharded(x: Shaped[Array, "batch length ..."]) -> Shaped[Array, "batch l
         return x
     positions = None if x.shape[1] % sequence_shards() else SEQUENCE
     return jax.lax.with_sharding_constraint(x, PartitionSpec(BATCH, positions))
+
+
+def keep_units_split(
+    x: Shaped[Array, "batch length units"], axis: str
+) -> Shaped[Array, "batch length units"]:
+    """`keep_sharded`, where the last axis is a logical one that "tensor" may split."""
+    shards = tensor_shards()
+    if shards == 1 or axis not in _ON_TENSOR or x.ndim != 3 or x.shape[2] % shards:
+        return x
+    positions = None if x.shape[1] % sequence_shards() else SEQUENCE
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(BATCH, positions, TENSOR))
 
 
 def keep_whole(ids: Shaped[Array, "batch ..."]) -> Shaped[Array, "batch ..."]:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from longchar.mesh import sequence_shards
+from longchar.mesh import sequence_shards, tensor_shards
 
 Side = Literal["left", "right"] | None
 
@@ -82,8 +82,8 @@ def matmul(
     left: Array, right: Array, dtype: Any, transpose: Literal["right"] | None = None
 ) -> Float[Array, "... m n"]:
     """`forward_matmul`, with a gradient of its precision. A plain matrix serves every batch."""
-    if sequence_shards() > 1:
-        # Joining a split batch axis to a split length, as below, would gather the whole sequence.
+    if sequence_shards() * tensor_shards() > 1:
+        # Joining a split batch axis to split positions or heads, as below, would gather them.
         return _einsum(left, right, dtype, transpose)
     if right.ndim > 2:
         return _matmul(left, right, dtype, transpose)

@@ -127,7 +127,7 @@ def assert_trees_close(actual, expected, atol=0.0):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=atol, rtol=0), actual, expected)
 
 
-def prepare_tfds_notes(splits, data_dir):
+def prepare_tfds_notes(splits, data_dir, shards=None):
     """Writes the data set "notes" with TFDS's own writer."""
 
     class Notes(tfds.core.GeneratorBasedBuilder, skip_registration=True):
@@ -143,7 +143,8 @@ def prepare_tfds_notes(splits, data_dir):
         def _generate_examples(self, records):
             yield from enumerate(records)
 
-    Notes(data_dir=data_dir, file_format="array_record").download_and_prepare()
+    builder = Notes(data_dir=data_dir, file_format="array_record")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(num_shards=shards))
 
 
 SMALL_FINETUNING = {f"model.{key}": value for key, value in SMALL_MODEL.items()} | {

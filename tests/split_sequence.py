@@ -39,7 +39,7 @@ for name, (model, batch, mesh_keys) in CASES.items():
     settings = {"model": SMALL_MODEL | model, "optimizer": {"name": "adamw"}, "mesh": mesh_keys}
     config = RunConfig().updated(settings | {"train": {"batch_size": 2}})
     split = mesh_for(config)
-    single = jax.sharding.Mesh(split.devices[:1, :1, :1], split.axis_names, split.axis_types)
+    single = jax.sharding.Mesh(split.devices[:1, :1, :1, :1], split.axis_names, split.axis_types)
     results = []
     for mesh, rows in (single, batch), (split, splittable(batch, config)):
         with jax.set_mesh(mesh):

@@ -21,8 +21,10 @@ from tests.test_attention import qkv, random_pattern, value_and_gradients
 
 PLATFORM = jax.default_backend()
 STAND_INS = {
-    "splash": functools.partial(splash.window_attention, interpret=True),
-    "cudnn": functools.partial(cudnn.window_attention, implementation="xla"),
+    "splash": functools.partial(
+        splash.window_attention, kernel=functools.partial(splash.splash_kernel, interpret=True)
+    ),
+    "cudnn": functools.partial(cudnn.window_attention, kernel=jax.nn.dot_product_attention),
 }
 on_cpu = pytest.mark.skipif(PLATFORM != "cpu", reason="needs the stand-ins")
 
@@ -53,7 +55,9 @@ def test_a_kernel_equals_the_dense_oracle(kernel, seed):
         assert_trees_close(ours[0], expected[0], atol=1e-5)
         assert_trees_close(ours[1], expected[1], atol=1e-4)
     for actual, right in zip(*map(jax.tree.leaves, (ours, expected)), strict=True):
-        assert np.linalg.norm(actual - right) <= 0.03 * np.linalg.norm(right) + 1e-4 * right.size
+        assert (
+            np.linalg.norm(actual - right) <= 0.03 * np.linalg.norm(right) + 1e-4 * right.size**0.5
+        )
 
 
 def test_a_kernel_never_sees_the_future(kernel):

@@ -1,18 +1,22 @@
-import dataclasses
 import gzip
 import json
+import re
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
+from array_record.python.array_record_module import ArrayRecordReader
+from tensorboardX.record_writer import RecordWriter
 
 from longchar.batch import Example
 from longchar.checkpoints.metrics_file import read_metrics
 from longchar.config import DataConfig
 from longchar.data.corpus import FlatCorpus
 from longchar.data.corruption import SpanCorruption
-from longchar.data.pretraining import held_out_examples, training_batches
+from longchar.data.pretraining import TrainingBatches, held_out_examples
 from longchar.data.sources import PYTHON_DOCS, open_corpus, open_text
+from longchar.data.tfds import prepared_builder, read_split
 from longchar.errors import UserError
 from tests.helpers import (
     assert_trees_close,
@@ -28,7 +32,7 @@ TEXT = "Première ligne\nsecond\u2028line\n"
 
 
 def batches_of(corpus, length, *sampling, mean_span=20):
-    return training_batches({"corpus": corpus}, SpanCorruption(0.15, mean_span, length), *sampling)
+    return TrainingBatches({"corpus": corpus}, SpanCorruption(0.15, mean_span, length), *sampling)
 
 
 def documents(corpus):
@@ -38,7 +42,7 @@ def documents(corpus):
 
 
 def read(path):
-    return documents(open_corpus(str(path), "text"))
+    return documents(open_corpus(str(path)))
 
 
 def texts_in(batch):
@@ -154,7 +158,7 @@ def test_a_batch_depends_on_seed_and_step_alone_and_hosts_share_it():
 def tfds_texts(tmp_path, monkeypatch):
     texts = [f"{number}: {text}" for number, text in enumerate(sentences(100))]
     records = [{"text": text, "stars": 1} for text in texts]
-    prepare_tfds_notes({"train": records, "test": records[:5]}, tmp_path / "tfds")
+    prepare_tfds_notes({"train": records, "test": records[:5]}, tmp_path / "tfds", shards=4)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     return texts
 
@@ -165,24 +169,36 @@ def test_a_run_trains_from_tfds(tfds_texts, tmp_path):
     assert rows[-1]["train/loss"] < rows[0]["train/loss"] - 1
 
 
-def test_tfds_records_are_read_on_demand_and_held_out_apart(tfds_texts):
-    training, held_out = open_text(DataConfig("tfds:notes"))
+@pytest.mark.parametrize("stream", ["never", "always"])
+def test_the_end_of_tfds_records_is_held_out(tfds_texts, stream):
+    training, held_out = open_text(DataConfig("tfds:notes", stream=stream))
     assert documents(held_out) == tfds_texts[95:]
     assert documents(open_text(DataConfig("tfds:notes", "tfds:notes@test"))[1]) == tfds_texts[:5]
-    reads = []
+    batches = batches_of(training, 48, 12, 0, 8, range(8))
+    seen = [piece for step in range(40) for piece in texts_in(batches[step])]
+    assert all(any(piece in text.encode() for text in tfds_texts[:95]) for piece in seen)
+    assert {int(n) for piece in seen for n in re.findall(rb"(\d\d):", piece)} > {10, 50}
 
-    class Spy:
-        def __getitem__(self, index):
-            reads.append(index)
-            return training.records[index]
 
-    spied = dataclasses.replace(training, records=Spy())
-    batches = batches_of(spied, 48, 12, 0, 64, range(2))
-    assert texts_in(batches[0])
-    assert len(reads) < 12
-    for step in range(100):
-        assert all(any(p in t.encode() for t in tfds_texts[:95]) for p in texts_in(batches[step]))
-    assert max(reads) == 94
+def test_tfds_data_in_its_default_format_is_read_without_tensorflow(tfds_texts, tmp_path):
+    """TFDS's own reader for ArrayRecord is the oracle, and tensorboardX frames the records."""
+    builder = prepared_builder("notes")
+    expected, folder = list(builder.as_data_source("train[10:90]")), Path(builder.data_dir)
+    assert list(read_split(builder, "train[10:90]")) == expected
+    for path in folder.glob("*.array_record-*"):
+        writer = RecordWriter(str(path).replace(".array_record-", ".tfrecord-"))
+        for record in ArrayRecordReader(str(path)).read_all():
+            writer.write(record)
+        writer.close()
+        path.unlink()
+    info = folder / "dataset_info.json"
+    info.write_text(info.read_text().replace("array_record", "tfrecord"))
+    assert list(read_split(prepared_builder("notes"), "train[10:90]")) == expected
+    assert read("tfds:notes") == tfds_texts
+    last = max(folder.glob("*train.tfrecord-*"))
+    last.write_bytes(last.read_bytes().replace(b"97: ", b"79: "))
+    with pytest.raises(UserError, match=rf"{last.name}, after record \d+: .*checksum"):
+        read("tfds:notes")
 
 
 @pytest.mark.parametrize(
@@ -201,13 +217,13 @@ def test_bad_tfds_sources_are_named(tfds_texts, data, message):
 
 def test_held_out_examples_are_fixed_and_limited(tmp_path):
     path = write_json_lines(tmp_path / "a.jsonl", [{"text": text} for text in sentences(200)])
-    corpus, data = open_corpus(str(path), "text"), SpanCorruption(0.15, 20, 64)
+    corpus, data = open_corpus(str(path)), SpanCorruption(0.15, 20, 64)
     assert len(held_out_examples(corpus, data, 13)) == 13
     assert_trees_close(held_out_examples(corpus, data, 13), held_out_examples(corpus, data, 13))
 
 
 def test_python_ships_enough_english():
-    text = open_corpus(PYTHON_DOCS, "text").text.tobytes()
+    text = open_corpus(PYTHON_DOCS).text.tobytes()
     assert len(text) > 400_000
     assert text.count(b" the ") > len(text) / 200
 

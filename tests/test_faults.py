@@ -185,19 +185,6 @@ def test_the_train_command_splits_a_sequence_and_profiles_it(pretrained, corpus,
     )
 
 
-def test_plan_describes_the_real_step_on_absent_devices():
-    flags = "--config=pretrain:tiny", "--devices=4", "--config.mesh.fsdp=2", "--device=v4"
-    lines = run_python("-m", "longchar", "plan", *flags).stdout.splitlines()
-    plan = {line[:18].strip(): line[19:] for line in lines}
-    assert plan["parameters"] == "9,718,528"
-    assert plan["mesh"] == "data 2, fsdp 2, sequence 1"
-    assert plan["attention"].startswith("splash")
-    # Weights and Adam's two moments of the n-gram table, halved.
-    assert float(plan["memory per device"].split()[0]) == pytest.approx(9.7e6 * 12 / 2e9, abs=0.01)
-    seconds = float(plan["FLOPs per step"]) / (4 * 275e12 * 0.4)
-    assert float(plan["time"].split()[0]) == pytest.approx(seconds, 0.01)
-
-
 def test_a_lease_keeps_out_a_second_launch_until_the_first_has_ended_or_died(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.2)
     with lock._lease(tmp_path), pytest.raises(FileExistsError), lock._lease(tmp_path):

@@ -65,6 +65,14 @@ def test_pretrain_on_my_own_text(capsys):
     assert "s u b w o r d" in output
 
 
+def test_pretrain_on_a_mixture():
+    write("web/a.txt", "\n".join(sentences(200)))
+    write("code/a.jsonl", "".join(json.dumps({"content": t}) + "\n" for t in sentences(99, 1)))
+    [code] = (code for _, code in blocks("pretraining.md", "## Batches") if "mixture" in code)
+    main(shrunk(shlex.split(code.replace("\\\n", " "))[1:], {}))
+    assert "train/epochs/corpus2" in read_metrics(Path("runs/mixed"))[-1]
+
+
 def test_finetune_on_my_csv_and_predict(pretrained):
     rows = (f"review {i},{text * 9},{i % 3}\n" for i, text in enumerate(sentences(40)))
     write("reviews.csv", "title,body,stars\n" + "".join(rows))

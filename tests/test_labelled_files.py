@@ -183,6 +183,6 @@ def test_held_out_documents_are_left_out_of_a_corpus(tmp_path):
 
 def test_a_table_as_a_corpus_gives_its_column(tmp_path):
     path = write_table(tmp_path / "a.csv", [(1, "a, b"), (2, "c\nd")], ("id", "Body"))
-    assert documents(open_corpus(str(path), "body")) == ["a, b", "c\nd"]
+    assert documents(open_corpus(str(path), DataConfig(text_field="body"))) == ["a, b", "c\nd"]
     with pytest.raises(UserError, match=r"no field 'text' among \['id', 'Body'\]"):
-        open_corpus(str(path), "text")
+        open_corpus(str(path))

@@ -14,7 +14,7 @@ from longchar.checkpoints.metrics_file import read_metrics
 from longchar.cli.main import main
 from longchar.config import DataConfig
 from longchar.data.corpus import FlatCorpus
-from longchar.data.pretraining import training_batches
+from longchar.data.pretraining import TrainingBatches
 from longchar.data.sources import open_corpus, open_text
 from longchar.data.tokenizer import ByteTokenizer
 from longchar.errors import UserError
@@ -81,7 +81,7 @@ def test_overlapping_windows_score_every_byte_once_with_its_context(length, stri
 def test_raw_files_keep_their_bytes_and_split_as_enwik8_does(tmp_path):
     (tmp_path / "raw").write_bytes(raw := b"\xff\r\n" + bytes(range(197)))
     training, held_out = open_text(DataConfig(f"raw:{tmp_path}/raw"))
-    test = open_corpus(f"raw:{tmp_path}/raw@test", "")
+    test = open_corpus(f"raw:{tmp_path}/raw@test")
     assert [c.text.tobytes() for c in (training, held_out, test)] == [
         raw[:180],
         raw[180:190],
@@ -114,7 +114,7 @@ def test_bits_per_byte_equal_one_pass_when_the_context_covers_the_models_reach(s
             f"--output={tmp_path}/a.json",
         ]
     )
-    model, raw = longchar.load(staged / "run"), open_corpus(text, "").text
+    model, raw = longchar.load(staged / "run"), open_corpus(text).text
     batch = pack([NextByte(len(raw)).fill_row([raw], 1)], len(raw), len(raw))
     logits = jax.jit(Transformer(model.config.model).apply)({"params": model.runner.params}, batch)
     nats = -jax.nn.log_softmax(logits[0])[np.arange(len(raw)), batch.inputs[0]].mean()
@@ -148,7 +148,7 @@ def test_languages_are_sampled_by_temperature(temperature, share):
     corpora = {
         x: FlatCorpus.from_documents([x.encode() * size]) for x, size in [("a", 64), ("b", 1024)]
     }
-    batch = training_batches(corpora, NextByte(4), 1, 0, 1000, range(1000), temperature)[3]
+    batch = TrainingBatches(corpora, NextByte(4), 1, 0, 1000, range(1000), temperature)[3]
     assert np.mean(batch.inputs == ord("a") + 3) == pytest.approx(share, abs=0.005)
 
 

@@ -168,11 +168,11 @@ def test_the_cache_mends_and_prunes_itself(tmp_path, monkeypatch):
     monkeypatch.setenv("LONGCHAR_CACHE", str(tmp_path / "cache"))
     for text in "first version", "second version":
         (tmp_path / "a.txt").write_text(text)
-        open_corpus(f"{tmp_path}/a.txt", "")
+        open_corpus(f"{tmp_path}/a.txt")
     [entry] = cache_folder("corpora").iterdir()
     for name, damage in ("index", b"123"), ("index", b"\1" * 16), ("text", b"sec"), ("text", b""):
         (entry / name).write_bytes(damage)
-        assert open_corpus(f"{tmp_path}/a.txt", "").text.tobytes() == b"second version"
+        assert open_corpus(f"{tmp_path}/a.txt").text.tobytes() == b"second version"
     old = [shutil.copytree(entry, entry.with_name("0" * 32)), cache_folder("compiled") / "f-cache"]
     for path in [*old, mine := cache_folder("compiled") / "mine"]:
         path.touch()

@@ -5,7 +5,7 @@ be joined. So each tile brings its band's keys, the extra keys and a mask.
 """
 
 import functools
-from typing import Literal
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +17,20 @@ from longchar.attention.window import Band, Operands
 from longchar.platforms import operand_type
 
 # A larger block copies each key fewer times, and masks out more pairs.
-BLOCK = 256
+_LEAST_BLOCK = 256
+_BLOCKS_IN_A_BAND = 4
 _ALIGNMENT = 64
+_KERNEL = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
 @with_classes_as_rows
 def window_attention(
-    band: Band, operands: Operands, implementation: Literal["cudnn", "xla"] = "cudnn"
+    band: Band, operands: Operands, kernel: Callable[..., Array] = _KERNEL
 ) -> Float[Array, "batch length heads dim"]:
     batch, length, heads, dim = operands.query.shape
-    tiling = Tiling.of(band, length, length if band.before + band.after >= length else BLOCK)
+    reach = band.before + band.after
+    block = length if reach >= length else max(_LEAST_BLOCK, reach // _BLOCKS_IN_A_BAND)
+    tiling = Tiling.of(band, length, block)
     index = jnp.arange(tiling.tiles)
     tiles = jax.vmap(functools.partial(tiling.tile, operands), out_axes=1)(index)
     dtype = operand_type(operands.query)
@@ -38,7 +42,7 @@ def window_attention(
 
     mask = aligned(tiles.mask, 1, 2)[:, None]
     query, key, value = (swap(aligned(array, 2)) for array in (tiles.query, tiles.key, tiles.value))
-    output = jax.nn.dot_product_attention(
+    output = kernel(
         query,
         key,
         value,
@@ -46,7 +50,6 @@ def window_attention(
         # A query without keys reads them all, so that it stays finite. Its output is dropped.
         mask=mask | ~mask.any(-1, keepdims=True),
         scale=1.0,
-        implementation=implementation,
     )
     output = output[:, : tiling.block].reshape(batch, -1, heads, dim)
     # The last tile has slid inward, over queries that the one before it has done.

@@ -135,41 +135,42 @@ def _attend(
     causal: bool,
     backend: Backend,
 ) -> Array:
-    batch, length = segments.shape
-    rows = jnp.arange(batch)[:, None]
+    length = segments.shape[1]
     seeds = global_dropout = None
     if dropout_key is not None:
         band_key, global_key = jax.random.split(dropout_key)
         seeds = draw_seeds(band_key, query.shape[:3])
         global_dropout = Dropout(band.dropout, global_key)
     operands = Operands(query, key, value, segments, segments, table, None, seeds)
-    windows = functools.partial(_windows, backend, band, dilations)
+    windows = functools.partial(_windows, backend, band)
     edges = band.before * max(dilations), band.after * max(dilations)
     if positions is None:
-        return on_each_device(windows, operands, edges)
+        return on_each_device(windows, dilations, operands, edges)
 
     positions, slot_segments = _usable_slots(positions, segments)
-    slots = rows, positions.clip(max=length - 1)
+    # Row by row. Indexed by a row's number, a batch that is split would be gathered.
+    at_slots = functools.partial(jax.vmap(lambda at, row: row[at]), positions.clip(max=length - 1))
     offsets = positions[:, None, :] - jnp.arange(length)[:, None]
     together = same_segment(segments, slot_segments)
     # Global positions leave the band: as keys they then count once, and as queries give zeros.
-    ordinary = segments.at[rows, positions].set(0, mode="drop")
+    ordinary = jax.vmap(lambda row, at: row.at[at].set(0, mode="drop"))(segments, positions)
     global_keys = ExtraKeys(
-        key[slots],
-        value[slots],
+        at_slots(key),
+        at_slots(value),
         together & (offsets <= 0) if causal else together,
         None if table is None else bias_at(table, offsets).swapaxes(1, 2),
     )
     operands = operands._replace(query_segments=ordinary, key_segments=ordinary, extra=global_keys)
     global_outputs = global_rows(
-        (query[slots], key, value) if global_qkv is None else global_qkv,
+        (at_slots(query), key, value) if global_qkv is None else global_qkv,
         band.scale,
         (together & (offsets >= 0) if causal else together).mT,
         None if table is None else bias_at(table, -offsets.mT),
         global_dropout,
     )
-    output = on_each_device(windows, operands, edges)
-    return output.at[rows, positions].add(global_outputs.astype(output.dtype), mode="drop")
+    output = on_each_device(windows, dilations, operands, edges)
+    add = jax.vmap(lambda row, at, values: row.at[at].add(values, mode="drop"))
+    return add(output, positions, global_outputs.astype(output.dtype))
 
 
 def _usable_slots(

@@ -1,8 +1,9 @@
-"""Attention on a mesh. Each device computes its own rows, and its own stretch of each.
+"""Attention on a mesh. Each device computes its own rows, stretch of positions and heads.
 
 A length that cannot be split, or whose stretches are shorter than a window's edge, stays whole.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,17 @@ from jaxtyping import Array, Int
 
 from longchar.attention.classes import map_by_position, padded
 from longchar.attention.window import Operands
-from longchar.mesh import BATCH, SEQUENCE, active_mesh, row_shards, sequence_shards
+from longchar.mesh import (
+    BATCH,
+    SEQUENCE,
+    TENSOR,
+    active_mesh,
+    row_shards,
+    sequence_shards,
+    tensor_shards,
+)
+
+Dilations = tuple[int, ...]
 
 
 def can_split(length: int, edge: int, shards: int) -> bool:
@@ -21,31 +32,56 @@ def can_split(length: int, edge: int, shards: int) -> bool:
 
 
 def on_each_device(
-    windows: Callable[[Operands], Array], operands: Operands, edges: tuple[int, int]
+    windows: Callable[[Dilations, Operands], Array],
+    dilations: Dilations,
+    operands: Operands,
+    edges: tuple[int, int],
 ) -> Array:
     """`edges` says how far a window reaches, before and after its query."""
     if not active_mesh():
-        return windows(operands)
+        return windows(dilations, operands)
     batch, length = operands.query_segments.shape
     is_split = can_split(length, max(edges), sequence_shards())
-    by_row = PartitionSpec(_row_axes(batch))
-    by_position = PartitionSpec(*by_row, SEQUENCE if is_split else None)
+    rows, positions = _row_axes(batch), SEQUENCE if is_split else None
+    heads = None if len(dilations) % tensor_shards() else TENSOR
+    own_windows = _for_own_heads(windows, dilations, tensor_shards() if heads else 1)
 
     def with_neighbours(own: Operands) -> Array:
         key, value, segments = (
             _with_edges(x, edges) for x in (own.key, own.value, own.key_segments)
         )
-        output = windows(padded(own, *edges)._replace(key=key, value=value, key_segments=segments))
-        return output[:, edges[0] : edges[0] + own.query.shape[1]]
+        own_and_edges = padded(own, *edges)._replace(key=key, value=value, key_segments=segments)
+        return own_windows(own_and_edges)[:, edges[0] : edges[0] + own.query.shape[1]]
 
-    specs = map_by_position(lambda _: by_position, lambda _: by_row, operands)
-    whole: Any = PartitionSpec()
+    def spec(positions: str | None, array: Array) -> Any:
+        return PartitionSpec(rows, positions, *([heads] if array.ndim == 4 else []))
+
+    specs = map_by_position(
+        functools.partial(spec, positions), functools.partial(spec, None), operands
+    )
+    by_head: Any = PartitionSpec(heads)
     return jax.shard_map(
-        with_neighbours if is_split else windows,
-        in_specs=(specs._replace(relative_bias=whole),),
-        out_specs=by_position,
+        with_neighbours if is_split else own_windows,
+        in_specs=(specs._replace(relative_bias=by_head),),
+        out_specs=spec(positions, operands.query),
         check_vma=False,
     )(operands)
+
+
+def _for_own_heads(
+    windows: Callable[[Dilations, Operands], Array], dilations: Dilations, shards: int
+) -> Callable[[Operands], Array]:
+    """All devices run one program, which so needs a branch for each way that heads are dilated."""
+    size = len(dilations) // shards
+    by_device = [dilations[first : first + size] for first in range(0, len(dilations), size)]
+    distinct = list(dict.fromkeys(by_device))
+    branches = [functools.partial(windows, own) for own in distinct]
+
+    def on_one_device(operands: Operands) -> Array:
+        chosen = jnp.array([*map(distinct.index, by_device)])[jax.lax.axis_index(TENSOR)]
+        return jax.lax.switch(chosen, branches, operands)
+
+    return on_one_device if len(branches) > 1 else branches[0]
 
 
 def around_the_ring(

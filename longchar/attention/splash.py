@@ -4,6 +4,7 @@ Splash has no gradient through its logsumexp, so both kinds of key must meet in 
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array, Float
 
-from longchar.attention.classes import with_classes_as_rows
+from longchar.attention.classes import with_classes_as_rows, with_stretches_as_rows
 from longchar.attention.tiles import swap
 from longchar.attention.window import Band, Operands
 from longchar.platforms import operand_type
@@ -22,11 +23,30 @@ _BLOCKS = (128, 256, 512)
 _HIDDEN = -(2.0**14)
 
 
+def splash_kernel(
+    query: Float[Array, "batch heads queries dim"],
+    key: Float[Array, "batch heads keys dim"],
+    value: Float[Array, "batch heads keys dim"],
+    segments: splash.SegmentIds,
+    mask: splash.Mask,
+    block: int,
+    interpret: bool = False,
+) -> Any:
+    sizes: Any = {f"block_{x}{phase}": block for x in ("q", "kv") for phase in ("", "_dq", "_dkv")}
+    one_row = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * query.shape[1]),
+        block_sizes=splash.BlockSizes(**sizes),
+        interpret=interpret,
+    )
+    return jax.vmap(one_row)(query, key, value, segments)
+
+
 @with_classes_as_rows
+@with_stretches_as_rows
 def window_attention(
-    band: Band, operands: Operands, interpret: bool = False
+    band: Band, operands: Operands, kernel: Callable[..., Array] = splash_kernel
 ) -> Float[Array, "batch length heads dim"]:
-    length, heads = operands.query.shape[1:3]
+    length = operands.query.shape[1]
     reach = min(band.before + band.after, length)
     block = next((size for size in _BLOCKS if size >= reach), _BLOCKS[-1])
 
@@ -48,13 +68,7 @@ def window_attention(
     )
     segments = splash.SegmentIds(whole_blocks(operands.query_segments), whole_blocks(*key_segments))
     mask = _BandMask((query.shape[2], key.shape[2]), band.before, band.after)
-    sizes: Any = {f"block_{x}{phase}": block for x in ("q", "kv") for phase in ("", "_dq", "_dkv")}
-    kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * heads),
-        block_sizes=splash.BlockSizes(**sizes),
-        interpret=interpret,
-    )
-    output: Any = jax.vmap(kernel)(query, key, value, segments)
+    output = kernel(query, key, value, segments, mask, block)
     is_real = operands.query_segments[..., None, None] != 0
     return jnp.where(is_real, swap(output)[:, :length], 0).astype(operands.query.dtype)
 
@@ -85,5 +99,11 @@ class _BandMask(splash.Mask):
 
     def __getitem__(self, block: tuple[slice, slice]) -> np.ndarray:
         rows, columns = (np.arange(*s.indices(n)) for s, n in zip(block, self.shape, strict=True))
+        # Most blocks are all of one kind, and splash asks them only for `any` and `all`.
+        if columns[0] >= self.shape[0]:
+            return np.ones((1, 1), bool)
+        is_near = columns[-1] >= rows[0] - self.before and columns[0] <= rows[-1] + self.after
+        if not is_near and columns[-1] < self.shape[0]:
+            return np.zeros((1, 1), bool)
         in_band = (columns >= rows[:, None] - self.before) & (columns <= rows[:, None] + self.after)
         return in_band | (columns >= self.shape[0])

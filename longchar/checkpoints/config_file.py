@@ -32,6 +32,9 @@ def read_config(folder: Path) -> RunConfig:
     config = RunConfig().updated(values)
     if version == 1 and config.data.is_supervised:
         return _fine_tuned_in_format_1(config)
+    if version == 1 and not config.data.path.startswith("tfds:"):
+        # Files were always copied, and a stream would hold out other text.
+        return config.updated({"data": {"stream": "never"}})
     return config
 
 

@@ -29,7 +29,9 @@ def export(saved: SavedModel, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists; choose a new folder")
     # An export is for sharing, so it does not say where the files were on this machine.
-    data = dataclasses.replace(saved.config.data, path="", eval_path="", dir="")
+    data = dataclasses.replace(
+        saved.config.data, path="", eval_path="", dir="", mixture=(), weights=()
+    )
     config = dataclasses.replace(saved.config, init_from="", data=data)
     params = saved.read_params(make_mesh())
     metadata = {"checksum": str(checksum(params))}

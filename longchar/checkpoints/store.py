@@ -1,5 +1,6 @@
 """Numbered Orbax checkpoints in one folder. A checkpoint appears whole or not at all."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +23,15 @@ def saved_steps(folder: Path) -> list[int]:
 
 def checksums_file(folder: Path, step: int) -> Path:
     return folder / str(step) / "checksums" / "metadata"
+
+
+def read_bookmarks(folder: Path, step: int) -> Any:
+    """None unless the run streams its data."""
+    path = folder / str(step) / "bookmarks" / "metadata"
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else None
+    except ValueError:
+        raise UserError(f"the checkpoint {folder / str(step)} has damaged bookmarks") from None
 
 
 def restore(folder: Path, step: int, **shapes: Any) -> dict[str, Any]:
@@ -60,10 +70,12 @@ class CheckpointWriter:
         kept = {self.best_step, *sorted(steps)[-self._keep :]}
         return [step in kept for step in steps]
 
-    def save(self, step: int, **items: Any) -> None:
+    def save(self, step: int, bookmarks: Any = None, **items: Any) -> None:
         checksums = ocp.args.JsonSave({name: checksum(tree) for name, tree in items.items()})
-        arrays = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
-        saved = ocp.args.Composite(checksums=checksums, **arrays)
+        parts: dict[str, Any] = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+        if bookmarks:
+            parts["bookmarks"] = ocp.args.JsonSave(bookmarks)
+        saved = ocp.args.Composite(checksums=checksums, **parts)
         try:
             self._manager.save(step, args=saved, force=True)
         except Exception as error:

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from longchar.atomic import write_atomically
+from longchar.cli.hosts import add_host_arguments
 from longchar.cli.overwriting import refuse_overwriting, with_other_splits
-from longchar.cli.process import add_host_arguments, start_process
+from longchar.cli.process import start_process
 from longchar.cli.shared_flags import add_model_arguments, add_runtime_arguments, output_file
 from longchar.errors import UserError
 from longchar.paths import to_path
@@ -54,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    start_process(flags)
+    start_process()
     from longchar.checkpoints.sources import split_step
     from longchar.checkpoints.store import saved_steps
     from longchar.data.files import noting_reads

@@ -1,13 +1,15 @@
 """Parses the command line, and turns a user's mistake into one line on standard error."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from longchar.cli.hosts import failing_together, join_hosts
 from longchar.cli.process import keep_freed_memory
 from longchar.cli.signals import stopping_on_signals
 from longchar.errors import UserError
@@ -59,12 +61,23 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def _run(flags: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a character.
-    try:
-        with reporting_silences(f"running {flags.command}"):
-            for name in flags.plugin:
-                import_plugin(name)
-            flags.run(flags)
+    with _explaining_failures():
+        has_hosts = join_hosts(flags)
+    with (
+        failing_together() if has_hosts else contextlib.nullcontext(),
+        _explaining_failures(),
+        reporting_silences(f"running {flags.command}"),
+    ):
+        for name in flags.plugin:
+            import_plugin(name)
+        flags.run(flags)
         sys.stdout.flush()
+
+
+@contextlib.contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. What is still buffered has nowhere to go.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -50,14 +50,17 @@ def with_other_splits(read: Iterable[Path]) -> list[Path]:
 def _paths_of(data: "DataConfig | None") -> list[str]:
     from longchar.config import LANGUAGE
 
-    paths = [data.path, data.eval_path] if data else []
+    paths = [*(data.mixture or [data.path]), data.eval_path] if data else []
+    paths += [path.partition("#")[0] for path in paths if "#" in path]
     return [path.replace(LANGUAGE, "*") for path in paths]
 
 
 def _files_of(inputs: Iterable[str | Path | None]) -> Iterable[Path]:
-    from longchar.data.files import find_files
+    from longchar.data.listing import find_files
 
     for name in map(str, filter(None, inputs)):
+        if name.startswith("hf://"):  # No output can go there.
+            continue
         with contextlib.suppress(UserError):
             yield from find_files(name[4:].partition("@")[0] if name.startswith("raw:") else name)
 

@@ -18,7 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--devices", type=int, default=1, help="how many chips")
     add("--device", default="v5e", help="v4, v5e (the default), v5p, v6e, a100, h100 or h200")
-    add("--utilization", type=float, default=0.4, help="the share of peak FLOPs to assume")
+    add(
+        "--utilization",
+        type=float,
+        default=0.4,
+        help="the share of peak FLOPs that arithmetic alone reaches",
+    )
 
 
 def run(flags: argparse.Namespace) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from longchar.paths import make_folder, to_path
+from longchar.paths import make_folder, to_output_path
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def picture_file(text: str) -> Path:
 
 def output_file(text: str) -> Path:
     """Makes the file's folder now, so that long work cannot end with nowhere to write."""
-    path = to_path(text)
+    path = to_output_path(text)
     if path.is_dir():
         raise argparse.ArgumentTypeError(f"{text} is a folder, not a file")
     try:

@@ -9,10 +9,11 @@ import argparse
 import logging
 
 from longchar.cli.config_flags import add_run_arguments, read_run_flags
-from longchar.cli.process import add_host_arguments, start_process
+from longchar.cli.hosts import add_host_arguments
+from longchar.cli.process import start_process
 from longchar.cli.shared_flags import output_file
 from longchar.errors import UserError
-from longchar.paths import to_path
+from longchar.paths import to_output_path
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +31,8 @@ def run(flags: argparse.Namespace) -> None:
         raise UserError(f"--worker must be from 0 to {flags.workers - 1}, below --workers")
     if flags.submission and flags.workers > 1:
         raise UserError("when all workers have finished, use `longchar eval --submission`")
-    settings, workdir = read_run_flags(flags), to_path(flags.workdir)
-    start_process(flags)
+    settings, workdir = read_run_flags(flags), to_output_path(flags.workdir)
+    start_process()
     import jax
 
     from longchar.atomic import write_atomically

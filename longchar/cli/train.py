@@ -9,9 +9,10 @@ examples:
 import argparse
 
 from longchar.cli.config_flags import add_run_arguments, read_run_flags
-from longchar.cli.process import add_host_arguments, start_process
+from longchar.cli.hosts import add_host_arguments
+from longchar.cli.process import start_process
 from longchar.errors import UserError
-from longchar.paths import to_path
+from longchar.paths import to_output_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +24,8 @@ def run(flags: argparse.Namespace) -> None:
     settings = read_run_flags(flags)
     if "sweep" in settings:
         raise UserError(f"{flags.config} describes a sweep; run it with `longchar sweep`")
-    workdir = to_path(flags.workdir)
-    start_process(flags)
+    workdir = to_output_path(flags.workdir)
+    start_process()
     import jax
 
     from longchar.checkpoints.metrics_file import best_row, read_metrics

@@ -4,12 +4,13 @@ A window is a list of pieces, one per document that it touches. Each border betw
 counts as `gap` bytes, which leaves room for the extra EOS and alignment that packing needs.
 """
 
+import abc
 import bisect
 import dataclasses
 import hashlib
 import io
-from collections.abc import Iterable
-from typing import BinaryIO, Protocol, Self
+from collections.abc import Iterable, Sequence
+from typing import BinaryIO, NamedTuple, Protocol, Self
 
 import numpy as np
 from jaxtyping import UInt8
@@ -21,16 +22,48 @@ HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_BYTES = 4 << 20
 
 
-class Corpus(Protocol):
-    def count(self, length: int, gap: int) -> int:
-        """How many windows an epoch has; 0 if the text cannot fill one."""
+class Reading(NamedTuple):
+    """What fixes the rows that a corpus gives. Steps before `first_step` belong to other stages."""
 
-    def window(self, index: int, length: int, gap: int, rng: np.random.Generator) -> list[Text]: ...
+    length: int
+    gap: int
+    seed: int
+    batch_size: int
+    first_step: int = 0
+
+
+class Lane(abc.ABC):
+    """An endless sequence of windows, of a corpus or of a part of one.
+
+    Attributes:
+      weight: among the lanes of its corpus.
+    """
+
+    weight = 1.0
+
+    @abc.abstractmethod
+    def window(self, row: int) -> list[Text]: ...
+
+    @abc.abstractmethod
+    def epochs(self, row: int) -> float:
+        """How often the rows before this one have gone over its text."""
+
+    def read_ahead(self, row: int) -> None:  # noqa: B027
+        """Says that this row will soon be asked for."""
+
+
+class Corpus(Protocol):
+    def size(self, reading: Reading) -> int:
+        """In bytes; 0 if the text cannot fill a window."""
+
+    def lanes(self, reading: Reading, share: float) -> Sequence[Lane]:
+        """For a corpus that fills this share of the rows."""
 
     def hold_out(self) -> tuple["Corpus", "FlatCorpus"]:
         """Training text and held-out text that share nothing."""
 
-    def for_evaluation(self) -> "FlatCorpus": ...
+    def sample(self) -> "FlatCorpus":
+        """As much of the text as is at hand."""
 
     def fingerprint(self) -> str:
         """Tells this text from another, wherever it is stored."""
@@ -67,11 +100,18 @@ class FlatCorpus:
             np.frombuffer(text.getvalue(), np.uint8), np.frombuffer(index.getvalue(), DOCUMENT)
         )
 
+    def size(self, reading: Reading) -> int:
+        return self.count(reading.length, reading.gap) * reading.length
+
+    def lanes(self, reading: Reading, share: float) -> list[Lane]:
+        return [_ShuffledLane(self, reading)]
+
     def count(self, length: int, gap: int) -> int:
+        """How many windows an epoch has; 0 if the text cannot fill one."""
         total = len(self.text) + gap * (len(self.documents) - 1)
         return -(-total // length) if len(self.text) >= length else 0
 
-    def window(self, index: int, length: int, gap: int, rng: object = None) -> list[Text]:
+    def window(self, index: int, length: int, gap: int) -> list[Text]:
         starts, first_byte = self.documents["start"], index * length
         first = bisect.bisect(range(len(starts)), first_byte, key=lambda i: starts[i] + i * gap) - 1
         pieces = []
@@ -98,7 +138,7 @@ class FlatCorpus:
             self.text[:cut], self.documents[: bisect.bisect_left(starts, cut)]
         ), held_out
 
-    def for_evaluation(self) -> "FlatCorpus":
+    def sample(self) -> "FlatCorpus":
         return self
 
     def document(self, index: int) -> Text:
@@ -110,3 +150,21 @@ class FlatCorpus:
     def _end(self, document: int) -> int:
         is_last = document + 1 == len(self.documents)
         return len(self.text) if is_last else self.documents["start"][document + 1]
+
+
+class _ShuffledLane(Lane):
+    """Every window once, in a new order for each epoch."""
+
+    def __init__(self, corpus: FlatCorpus, reading: Reading) -> None:
+        # Imported here because it is slow to import, and only training needs it.
+        import grain
+
+        self._corpus, self._reading = corpus, reading
+        self._count = corpus.count(reading.length, reading.gap)
+        self._order = grain.MapDataset.range(self._count).shuffle(reading.seed).repeat()
+
+    def window(self, row: int) -> list[Text]:
+        return self._corpus.window(self._order[row], self._reading.length, self._reading.gap)
+
+    def epochs(self, row: int) -> float:
+        return row / self._count

@@ -1,26 +1,23 @@
-"""Finds text files and reads them as a stream: gzipped or not, in UTF-8 or marked UTF-16."""
+"""Reads files as a stream: compressed or not, in UTF-8 or marked UTF-16."""
 
 import contextlib
-import glob
 import gzip
 import io
+import itertools
 import json
-import os
 import re
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import webencodings
 
 from longchar.errors import UserError
 from longchar.limits import JSON_CHARACTERS, RECORD_CHARACTERS
-from longchar.paths import is_remote, to_path
+from longchar.paths import is_remote
 
 _CHUNK_BYTES = 1 << 20
-# What Windows, macOS and office programs leave in folders.
-_LITTER = re.compile(r"(^|/)(desktop\.ini|thumbs\.db|~\$[^/]*|icon\r|__macosx/.*)$", re.IGNORECASE)
+_REQUEST_BYTES = 4 << 20
 
 _listeners: list[list[Path]] = []
 
@@ -36,43 +33,50 @@ def noting_reads() -> Iterator[list[Path]]:
         _listeners.pop()
 
 
-def find_files(pattern: str, held_out: str = "") -> list[Path]:
-    """The files that a path, a folder or a glob names, sorted, without hidden ones.
-
-    Files that `held_out` names are left out.
-    """
-    path, files = to_path(pattern), set()
-    for match in [path] if path.exists() else _glob(path):
-        files |= {match} if match.is_file() else {p for p in _glob(match, "**") if p.is_file()}
-    files = {file for file in files if file == path or not _LITTER.search(str(file))}
-    if not files:
-        raise UserError(f"no files found at {pattern!r}")
-    excluded = {file.resolve() for file in find_files(held_out)} if held_out else set()
-    if not (files := {file for file in files if file.resolve() not in excluded}):
-        raise UserError(
-            "data.eval_path names every training file; without it, a part of them is held out"
-        )
-    return sorted(files)
+@contextlib.contextmanager
+def naming_read_failures(place: Callable[[], str]) -> Iterator[None]:
+    """The clients for buckets and the hub have already retried by the time that they raise."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # Each client and decompressor has classes of its own.
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise UserError(f"cannot read {place()}: {cause}") from None
 
 
-def _glob(path: Any, inside: str = "") -> list[Path]:
-    """What `path` matches, or what `inside` matches in that folder. Hidden names are skipped."""
-    if not is_remote(path):
-        pattern = os.path.join(glob.escape(str(path)), inside) if inside else str(path)
-        return [*map(Path, glob.glob(pattern, recursive=True))]
-    names = path.fs.glob(f"{path.path}/{inside}" if inside else path.path)
-    return [
-        to_path(f"gs://{name}") for name in names if not name.rpartition("/")[2].startswith(".")
-    ]
+def open_stored(path: Any) -> BinaryIO:
+    for paths in _listeners:
+        paths.append(path)
+    if is_remote(path):
+        return path.open("rb", block_size=_REQUEST_BYTES, cache_type="readahead")
+    return path.open("rb")
 
 
 def format_of(path: Path) -> str:
     """The suffix that says what a file holds: ".jsonl" for "A.JSONL.GZ"."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix
 
 
 def is_json(path: Path) -> bool:
     return format_of(path) in (".jsonl", ".ndjson", ".json")
+
+
+def is_columnar(path: Path) -> bool:
+    return format_of(path) in (".parquet", ".arrow", ".feather")
+
+
+def has_typed_records(path: Path) -> bool:
+    """Whether its values come as strings, numbers and lists, and not all as text."""
+    return is_json(path) or is_columnar(path)
+
+
+def _decompressed(stored: BinaryIO, suffix: str) -> Any:
+    if suffix in (".zst", ".zstd"):
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(stored, "zstd")
+    return gzip.open(stored) if suffix == ".gz" else stored
 
 
 def read_chunks(path: Path) -> Iterator[str]:
@@ -81,30 +85,34 @@ def read_chunks(path: Path) -> Iterator[str]:
         raise UserError(f"{path} is an archive; unpack it, and give the folder")
     if format_of(path) in (".xlsx", ".xls", ".ods"):
         raise UserError(f"{path} is a workbook; save its sheet as CSV, in UTF-8")
-    for paths in _listeners:
-        paths.append(path)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     lines_read = 0
-    try:
-        with path.open("rb") as stored:
-            file = gzip.open(stored) if path.suffix.lower() == ".gz" else stored  # noqa: SIM115
-            raw = iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+    def place() -> str:
+        return f"{path}, after line {lines_read}" if lines_read else str(path)
+
+    with naming_read_failures(place), open_stored(path) as stored:
+        file = _decompressed(stored, path.suffix.lower())
+        raw = iter(lambda: file.read(_CHUNK_BYTES), b"")
+        try:
             for chunk in webencodings.iter_decode(raw, "utf-8", errors="strict")[0]:
                 yield (text := newlines.decode(chunk))
                 lines_read += text.count("\n")
-        yield newlines.decode("", final=True)
-    except UnicodeDecodeError as error:
-        line = lines_read + error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
+        except UnicodeDecodeError as error:
+            line = lines_read + error.object.count(b"\n", 0, error.start) + 1
+            raise UserError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
+    yield newlines.decode("", final=True)
 
 
-def read_lines(path: Path, longest: int | None = None) -> Iterator[str]:
+def read_lines(path: Path) -> Iterator[str]:
     """Each line with its line feed. Other Unicode separators stay inside their line."""
+    return _lines(read_chunks(path), path, RECORD_CHARACTERS)
+
+
+def _lines(chunks: Iterable[str], path: Path, longest: int) -> Iterator[str]:
     pending: list[str] = []
-    number, longest = 1, longest or RECORD_CHARACTERS
-    for chunk in read_chunks(path):
+    number = 1
+    for chunk in chunks:
         *ended, rest = chunk.split("\n")
         for line in ended:
             yield "".join([*pending, line, "\n"])
@@ -117,44 +125,56 @@ def read_lines(path: Path, longest: int | None = None) -> Iterator[str]:
         yield last
 
 
-def read_json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_json_records(path: Path, skip: int = 0) -> Iterator[tuple[str, dict[str, Any]]]:
     """The objects of JSON Lines, of an array, or of one object's "data"; each with its place."""
-    for where, record in _json_values(path):
+    for where, record in _json_values(path, skip):
         if not isinstance(record, dict):
             raise UserError(f"{where}: expected a JSON object")
         yield where, record
 
 
-def _json_values(path: Path) -> Iterator[tuple[str, Any]]:
-    if _is_one_document(path):
-        whole = _parsed(_whole_text(path), path, 0)
+def _json_values(path: Path, skip: int) -> Iterator[tuple[str, Any]]:
+    # The opening is kept, since fetching it again would take another request.
+    rest, opening, name = read_chunks(path), list[str](), str(path)
+
+    def peek() -> Iterator[str]:
+        yield from opening.copy()
+        for chunk in rest:
+            opening.append(chunk)
+            yield chunk
+
+    is_one_document = _is_one_document(peek, path)
+    chunks = itertools.chain(opening, rest)
+    if is_one_document:
+        whole = _parsed(_whole_text(chunks, path), path, 0)
         records = whole.get("data", [whole]) if isinstance(whole, dict) else whole
-        for number, record in enumerate(records if isinstance(records, list) else [whole], 1):
-            yield f"{path}, record {number}", record
+        records = records if isinstance(records, list) else [whole]
+        for number, record in enumerate(records[skip:], skip + 1):
+            yield f"{name}, record {number}", record
         return
-    for number, line in enumerate(read_lines(path), 1):
-        if not line.isspace():
-            yield f"{path}, line {number}", _parsed(line.rstrip(), path, number - 1)
+    lines = enumerate(_lines(chunks, path, RECORD_CHARACTERS), 1)
+    for number, line in itertools.islice((n for n in lines if not n[1].isspace()), skip, None):
+        yield f"{name}, line {number}", _parsed(line.rstrip(), path, number - 1)
 
 
-def _is_one_document(path: Path) -> bool:
+def _is_one_document(chunks: Callable[[], Iterator[str]], path: Path) -> bool:
     """An array is, and so is a `.json` file unless it opens with two lines of JSON Lines."""
-    opening = next((chunk.lstrip()[0] for chunk in read_chunks(path) if chunk.strip()), "")
+    opening = next((chunk.lstrip()[0] for chunk in chunks() if chunk.strip()), "")
     if opening != "{" or format_of(path) != ".json":
         return opening == "["
-    lines = filter(None, map(str.strip, read_lines(path, JSON_CHARACTERS)))
+    lines = filter(None, map(str.strip, _lines(chunks(), path, JSON_CHARACTERS)))
     return not (next(lines).endswith("}") and next(lines, "").startswith("{"))
 
 
-def _whole_text(path: Path) -> str:
-    chunks, size = [], 0
-    for chunk in read_chunks(path):
-        chunks.append(chunk)
+def _whole_text(chunks: Iterable[str], path: Path) -> str:
+    parts, size = [], 0
+    for chunk in chunks:
+        parts.append(chunk)
         if (size := size + len(chunk)) > JSON_CHARACTERS:
             raise UserError(
                 f"{path} has over {JSON_CHARACTERS:,} characters; save it as JSON Lines"
             )
-    return "".join(chunks)
+    return "".join(parts)
 
 
 def _parsed(text: str, path: Path, lines_before: int) -> Any:
@@ -177,3 +197,10 @@ def find_field(name: str, fields: list[str], where: str) -> str:
         count = "more than one" if matches else "no"
         raise UserError(f"{where}: {count} field {name!r} among {fields}")
     return matches[0]
+
+
+def text_in(record: dict[str, Any], field: str, where: str, may_be_null: bool = False) -> str:
+    text = record[field if field in record else find_field(field, list(record), where)]
+    if not isinstance(text, str) and not (may_be_null and text is None):
+        raise UserError(f"{where}: the field {field!r} is not a string")
+    return text or ""

@@ -1,18 +1,20 @@
-"""Gives text files random access, by streaming them once into the cache as plain bytes."""
+"""Gives a corpus random access, by copying it once into the cache as plain bytes."""
 
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from longchar.atomic import draft_beside, naming_failures
 from longchar.cache import cache_folder, remove
 from longchar.data.corpus import DOCUMENT, FlatCorpus, write_documents
-from longchar.data.files import read_chunks
-from longchar.data.tables import is_table, read_entries
+from longchar.data.shards import Shard
+from longchar.locks import file_lock
+from longchar.paths import is_remote
 from longchar.terminal import activity
 
 log = logging.getLogger(__name__)
@@ -20,10 +22,10 @@ log = logging.getLogger(__name__)
 Documents = Iterable[Iterable[bytes]]
 
 
-def index_files(files: list[Path], text_field: str) -> FlatCorpus:
-    """A text file is one document, and so is each row of a table."""
-    names = [str(file.resolve()) for file in files], text_field
-    return _cached(names, [*map(_stamp, files)], lambda: _documents(files, text_field))
+def index_shards(shards: Sequence[Shard]) -> FlatCorpus:
+    """A text file is one document, and so is each record of a table."""
+    names = [(str(shard.path.resolve()), shard.selection) for shard in shards]
+    return _cached(names, [_stamp(shard.path) for shard in shards], lambda: _documents(shards))
 
 
 def without_documents_of(held_out: FlatCorpus, corpus: FlatCorpus) -> FlatCorpus:
@@ -38,34 +40,45 @@ def without_documents_of(held_out: FlatCorpus, corpus: FlatCorpus) -> FlatCorpus
     return _cached(corpus.fingerprint(), held_out.fingerprint(), others)
 
 
-def _stamp(path: Path) -> object:
+def _stamp(path: Any) -> object:
     """A copy can keep the size and the time of writing, but not the time of the last change."""
+    if is_remote(path):
+        return path.fs.ukey(path.path)
     facts = path.stat()
-    return facts.st_size, facts.st_mtime, getattr(facts, "st_ctime_ns", None)
+    return facts.st_size, facts.st_mtime, facts.st_ctime_ns
 
 
 def _cached(source: object, version: object, documents: Callable[[], Documents]) -> FlatCorpus:
     """One version of each source is kept. A damaged one is made again."""
     family, own = (hashlib.sha256(repr(x).encode()).hexdigest()[:32] for x in (source, version))
     folder = cache_folder("corpora") / f"{family}-{own}"
-    if (corpus := _open(folder)) is not None:
-        os.utime(folder)  # In use, so not to be pruned.
-        return corpus
-    for stale in folder.parent.glob(f"{family}-*"):
-        if stale != folder or _open(folder) is None:
-            remove(stale)
+    # Of the processes that share this cache, one does the work.
+    with (
+        activity("waiting for another process to index"),
+        file_lock(folder.with_name(family), True),
+    ):
+        if (corpus := _open(folder)) is not None:
+            os.utime(folder)  # In use, so not to be pruned.
+            return corpus
+        for stale in folder.parent.glob(f"{family}-*"):
+            if stale != folder or _open(folder) is None:
+                remove(stale)
+        _write(folder, documents())
+        return _mapped(folder)
+
+
+def _write(folder: Path, documents: Documents) -> None:
     log.info("Indexing the corpus into %s", folder)
-    with naming_failures(folder), draft_beside(folder) as draft:
+    with activity("indexing"), naming_failures(folder), draft_beside(folder) as draft:
         draft.mkdir()
         with (draft / "text").open("wb") as text, (draft / "index").open("wb") as index:
-            write_documents(documents(), text, index)
+            write_documents(documents, text, index)
         (draft / "fingerprint").write_text(_mapped(draft).fingerprint())
         try:
             os.rename(draft, folder)
         except OSError:
-            if not folder.exists():  # Otherwise another process has done the same work.
+            if not folder.exists():  # Otherwise there are no locks, and another was quicker.
                 raise
-    return _mapped(folder)
 
 
 def _open(folder: Path) -> FlatCorpus | None:
@@ -84,12 +97,8 @@ def _mapped(folder: Path) -> FlatCorpus:
     return FlatCorpus(np.asarray(text_map), np.asarray(index_map))
 
 
-def _documents(files: list[Path], text_field: str) -> Iterator[Iterable[bytes]]:
+def _documents(shards: Sequence[Shard]) -> Iterator[Iterable[bytes]]:
     with activity("indexing") as report:
-        for number, path in enumerate(files, 1):
-            report(f"indexing, at file {number} of {len(files)}")
-            if is_table(path):
-                entries = read_entries(path, [text_field])
-                yield from ([entry.texts[0].encode(errors="replace")] for entry in entries)
-            else:
-                yield (chunk.encode() for chunk in read_chunks(path))
+        for number, shard in enumerate(shards, 1):
+            report(f"indexing, at file {number} of {len(shards)}")
+            yield from shard.documents()

@@ -1,13 +1,14 @@
 """From a corpus to training batches and held-out examples."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-import grain
 import numpy as np
 
 from longchar.batch import Batch, Example, pack
-from longchar.data.corpus import Corpus, FlatCorpus, Text
+from longchar.data.corpus import Corpus, FlatCorpus, Lane, Reading, Text
+from longchar.data.schedule import Schedule
+from longchar.data.streaming import Bookmark, StreamLane
 from longchar.errors import UserError
 
 MIN_HELD_OUT_BYTES = 16
@@ -35,44 +36,93 @@ class ExampleMaker(Protocol):
         """An example for each piece. The last is shortened if the row would overflow."""
 
 
-def training_batches(
-    corpora: Mapping[str, Corpus],
-    maker: ExampleMaker,
-    alignment: int,
-    seed: int,
-    batch_size: int,
-    rows: Sequence[int],
-    temperature: float = 1.0,
-    slots: int = 1,
-    latents: int = 0,
-) -> grain.MapDataset[Batch]:
+class TrainingBatches:
     """Item n holds the given rows of step n's global batch, and reading it reads no others.
 
-    Each row comes from one corpus, whose share of the rows is its size to the power 1/temperature.
+    Each row comes from one corpus. Without `weights`, a corpus's share of the rows is its size to
+    the power 1/temperature.
+
+    Attributes:
+      shares: of the rows, by corpus.
     """
-    length, gap = maker.raw_length, maker.gap(alignment)
-    orders, weights = [], []
-    for path, corpus in corpora.items():
-        if not (count := corpus.count(length, gap)):
-            raise UserError(
-                f"the corpus at {path!r} is too short: one input of data.input_length="
-                f"{maker.input_length} takes {length} bytes of training text"
-            )
-        windows = grain.MapDataset.range(count).shuffle(seed)
-        orders.append(windows.map(lambda window, corpus=corpus: (corpus, window)).repeat())
-        weights.append(count ** (1 / temperature))
-    order = grain.MapDataset.mix(orders, weights) if len(orders) > 1 else orders[0]
 
-    def row(index: int) -> list[Example]:
-        (corpus, window), rng = order[index], np.random.default_rng((seed, index))
-        return maker.fill_row(corpus.window(window, length, gap, rng), alignment, rng)
+    def __init__(
+        self,
+        corpora: Mapping[str, Corpus],
+        maker: ExampleMaker,
+        alignment: int,
+        seed: int,
+        batch_size: int,
+        rows: Sequence[int],
+        temperature: float = 1.0,
+        *,
+        weights: Sequence[float] = (),
+        first_step: int = 0,
+        slots: int = 1,
+        latents: int = 0,
+    ) -> None:
+        reading = Reading(maker.raw_length, maker.gap(alignment), seed, batch_size, first_step)
+        self._maker, self._alignment, self._reading = maker, alignment, reading
+        self._rows, self._sizes = np.asarray(rows), {"slots": slots, "latents": latents}
+        for name, corpus in corpora.items():
+            if not corpus.size(reading):
+                raise UserError(
+                    f"{name or 'the corpus'} is too short: one input of data.input_length="
+                    f"{maker.input_length} takes {reading.length} bytes of training text"
+                )
+        weights = weights or [c.size(reading) ** (1 / temperature) for c in corpora.values()]
+        self.shares = {n: w / sum(weights) for n, w in zip(corpora, weights, strict=True)}
+        self._lanes: list[_Source] = []
+        for name, share in self.shares.items():
+            lanes = corpora[name].lanes(reading, share)
+            total = sum(lane.weight for lane in lanes)
+            self._lanes += [_Source(name, lane, lane.weight / total) for lane in lanes]
+        self._schedule = Schedule([self.shares[n] * part for n, _, part in self._lanes], batch_size)
+        self._own_lanes = self._schedule.lanes_of(self._rows)
 
-    def batch(step: int) -> Batch:
-        examples = [row(step * batch_size + int(offset)) for offset in rows]
+    def __getitem__(self, step: int) -> Batch:
+        maker, reading, own_step = self._maker, self._reading, step - self._reading.first_step
+        rows_before = self._schedule.rows_before(own_step).tolist()
+        for lane in self._own_lanes:
+            self._lanes[lane].lane.read_ahead(rows_before[lane])
+        examples = []
+        sources = self._schedule.sources(own_step, self._rows)
+        for row, (lane, number) in zip(self._rows.tolist(), sources, strict=True):
+            rng = np.random.default_rng((reading.seed, step * reading.batch_size + row))
+            pieces = self._lanes[lane].lane.window(number)
+            examples.append(maker.fill_row(pieces, self._alignment, rng))
         lengths = maker.input_length, maker.target_length
-        return pack(examples, *lengths, alignment, slots=slots, latents=latents)
+        return pack(examples, *lengths, self._alignment, **self._sizes)
 
-    return grain.MapDataset.range(2**62 // batch_size).map(batch)
+    def bookmarks(self, step: int) -> list[Bookmark]:
+        """For each streamed lane, the last one that this host knows after `step` batches."""
+        return [
+            source.lane.bookmark(row)
+            for source, row in self._with_rows(step)
+            if isinstance(source.lane, StreamLane)
+        ]
+
+    def add_bookmarks(self, bookmarks: Sequence[Sequence[int]]) -> None:
+        streamed = [lane for _, lane, _ in self._lanes if isinstance(lane, StreamLane)]
+        for lane, bookmark in zip(streamed, bookmarks, strict=True):
+            lane.add_bookmark(Bookmark(*bookmark))
+
+    def epochs(self, step: int) -> dict[str, float]:
+        """Of each corpus, in this stage's part of the first `step` batches."""
+        epochs = dict.fromkeys(self.shares, 0.0)
+        for (name, lane, part), row in self._with_rows(step):
+            epochs[name] += part * lane.epochs(row)
+        return epochs
+
+    def _with_rows(self, step: int) -> Iterator[tuple["_Source", int]]:
+        rows = self._schedule.rows_before(step - self._reading.first_step).tolist()
+        return zip(self._lanes, rows, strict=True)
+
+
+class _Source(NamedTuple):
+    corpus: str
+    lane: Lane
+    part_of_corpus: float
 
 
 def held_out_examples(corpus: FlatCorpus, maker: ExampleMaker, limit: int) -> list[Example]:

@@ -1,4 +1,4 @@
-"""Reads CSV, TSV and JSON as records. In CSV and TSV, every value stays the text that it was."""
+"""Reads any table as records. In CSV and TSV, every value stays the text that it was."""
 
 import ast
 import csv
@@ -8,13 +8,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from longchar.data.columnar import read_columnar_records
 from longchar.data.files import (
     find_field,
     format_of,
     has_field,
-    is_json,
+    has_typed_records,
+    is_columnar,
     read_json_records,
     read_lines,
+    text_in,
 )
 from longchar.errors import UserError
 from longchar.limits import RECORD_CHARACTERS
@@ -41,7 +44,7 @@ class _Line(NamedTuple):
 
 
 def is_table(path: Path) -> bool:
-    return is_json(path) or format_of(path) in (".csv", ".tsv")
+    return has_typed_records(path) or format_of(path) in (".csv", ".tsv")
 
 
 def as_literal(cell: str) -> Any:
@@ -72,8 +75,8 @@ def read_entries(
       header: the column names of a tab-separated file that has no header.
       keep_blank: whether rows with nothing in them count, and texts may be null.
     """
-    if is_json(path):
-        yield from _json_entries(path, columns, label, keep_blank)
+    if has_typed_records(path):
+        yield from _typed_entries(path, columns, label, keep_blank)
         return
     csv.field_size_limit(RECORD_CHARACTERS)
     wanted = [*columns, label] if label else columns
@@ -109,22 +112,26 @@ def read_entries(
 
 def read_records(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record whole, with its place. `columns` serve only to find a table's header."""
-    if is_json(path):
-        return read_json_records(path)
+    if has_typed_records(path):
+        return _typed_records(path)
     return ((entry.where, entry.cells) for entry in read_entries(path, columns))
 
 
-def _json_entries(
+def _typed_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    return read_columnar_records(path) if is_columnar(path) else read_json_records(path)
+
+
+def _typed_entries(
     path: Path, columns: Sequence[str], label: str, keep_blank: bool
 ) -> Iterator[Entry]:
-    for where, record in read_json_records(path):
-        names = list(record)
-        texts = [record[find_field(column, names, where)] for column in columns]
-        for column, text in zip(columns, texts, strict=True):
-            if not isinstance(text, str) and not (keep_blank and text is None):
-                raise UserError(f"{where}: the field {column!r} is not a string")
-        found = record[find_field(label, names, where)] if has_field(label, names) else None
-        yield Entry(where, tuple(text or "" for text in texts), found, record)
+    # An empty cell of a spreadsheet becomes null on its way to Parquet.
+    has_cells = is_columnar(path)
+    for where, record in _typed_records(path):
+        if has_cells and not keep_blank and all(value is None for value in record.values()):
+            continue
+        texts = tuple(text_in(record, name, where, keep_blank or has_cells) for name in columns)
+        found = record[find_field(label, list(record), where)] if has_field(label, record) else None
+        yield Entry(where, texts, found, record)
 
 
 def _bare(name: str) -> str:

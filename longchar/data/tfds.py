@@ -1,25 +1,33 @@
-"""Reads prepared `tensorflow-datasets` by random access, without TensorFlow."""
+"""Reads prepared `tensorflow-datasets` in long runs of records, without TensorFlow."""
 
 import contextlib
-import dataclasses
+import functools
+import itertools
+import math
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 from unittest import mock
-
-import numpy as np
 
 from longchar.atomic import draft_beside
 from longchar.cache import cache_folder
-from longchar.data.corpus import HELD_OUT_SHARE, FlatCorpus, Text
-from longchar.data.files import find_field
+from longchar.data.corpus import HELD_OUT_SHARE
+from longchar.data.files import find_field, naming_read_failures, open_stored
+from longchar.data.shards import Shard
 from longchar.errors import UserError
+from longchar.paths import to_path
 from longchar.settings import unknown
+from longchar.tfrecord import read_framed
 
-MAX_EVAL_RECORDS = 4096
-_FINGERPRINTED_RECORDS = 16
+MAX_HELD_OUT_RECORDS = 4096
+_RECORDS_AT_ONCE = 2048
+
+
+class _Stretch(NamedTuple):
+    file: str
+    records: range
 
 
 def prepared_builder(name: str, data_dir: str | None = None, download: bool = False) -> Any:
@@ -34,7 +42,7 @@ def prepared_builder(name: str, data_dir: str | None = None, download: bool = Fa
             return _download_and_prepare(name, data_dir)
         raise UserError(
             f"the TFDS data set {name!r} is not prepared in {data_dir}; "
-            f"run `tfds build {name} --file_format=array_record`"
+            f"`tfds build {name}` does that, where TensorFlow and Apache Beam are installed"
         ) from None
 
 
@@ -68,74 +76,79 @@ def _download_and_prepare(name: str, data_dir: str) -> Any:
 
 
 def read_split(builder: Any, split: str) -> Iterator[dict[str, Any]]:
-    records: Any = open_split(builder, split)
-    for first in range(0, len(records), 1024):
-        yield from records.__getitems__(list(range(first, min(first + 1024, len(records)))))
+    for stretch in _stretches(builder, split):
+        yield from map(builder.info.features.deserialize_example_np, _serialized(stretch))
 
 
-def open_split(builder: Any, split: str) -> Sequence[dict[str, Any]]:
+def tfds_shards(
+    spec: str, field: str, data_dir: str, part: Literal["all", "training", "held out"] = "all"
+) -> list[Shard]:
+    """`spec` is a data set's name, then `@split` unless that is "train". Its end is held out."""
+    name, _, split = spec.partition("@")
+    builder, split = prepared_builder(name, data_dir), split or "train"
+    features, stretches = builder.info.features, _stretches(builder, split)
+    field = find_field(field, list(features), f"TFDS data set {name}")
+    if type(features[field]).__name__ not in ("Text", "Tensor", "Scalar") or (
+        features[field].shape or features[field].np_dtype not in (object, str, bytes)
+    ):
+        raise UserError(f"the TFDS field {field!r} is not text; set data.text_field")
+    whole = builder.info.splits[split.partition("[")[0]]
+    record_bytes = int(whole.num_bytes) / max(whole.num_examples, 1)
+    count = sum(len(stretch.records) for stretch in stretches)
+    before_cut = count - min(math.ceil(HELD_OUT_SHARE * count), MAX_HELD_OUT_RECORDS)
+    shards = []
+    for file, records in stretches:
+        cut, before_cut = max(before_cut, 0), before_cut - len(records)
+        if own := {"all": records, "training": records[:cut], "held out": records[cut:]}[part]:
+            pieces = functools.partial(_texts, _Stretch(file, own), field)
+            size = math.ceil(record_bytes * len(own))
+            shards.append(Shard(to_path(file), size, pieces, True, f"{field} {own}"))
+    return shards
+
+
+def _stretches(builder: Any, split: str) -> list[_Stretch]:
     if (whole := split.partition("[")[0]) not in builder.info.splits:
         raise unknown(f"split of {builder.name}", whole, builder.info.splits)
-    try:
-        return builder.as_data_source(split)
-    except NotImplementedError:
-        raise UserError(
-            f"{builder.data_dir} is in a format without random access; run `tfds convert_format "
-            f"--dataset_version_dir={builder.data_dir} --out_file_format=array_record`"
-        ) from None
+    return [
+        _Stretch(str(part.filename), range(part.skip, part.skip + part.take))
+        for part in builder.info.splits[split].file_instructions
+    ]
 
 
-def open_tfds_corpus(spec: str, text_field: str, data_dir: str) -> "RecordCorpus":
-    """`spec` is a data set's name, then `@split` unless that is "train"."""
-    name, _, split = spec.partition("@")
-    builder = prepared_builder(name, data_dir)
-    field = find_field(text_field, list(builder.info.features), f"TFDS data set {name}")
-    records = open_split(builder, split or "train")
-    return RecordCorpus(records, field, range(len(records)))
+def _texts(stretch: _Stretch, field: str, skip: int) -> Iterator[bytes]:
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    # Many times quicker than decoding every feature.
+    for record in _serialized(stretch._replace(records=stretch.records[skip:])):
+        features = tf_example_pb2.Example.FromString(record).features
+        yield features.feature[field].bytes_list.value[0]
 
 
-@dataclasses.dataclass(frozen=True)
-class RecordCorpus:
-    """Documents read one at a time, with no pass over them first: C4 would need hours for one.
+def _serialized(stretch: _Stretch) -> Iterator[bytes]:
+    kind = stretch.file.rpartition(".")[2].partition("-")[0]
+    if kind not in _READERS:
+        raise UserError(f"cannot read {stretch.file}: TFDS data must be TFRecord or ArrayRecord")
+    done = stretch.records.start
+    with naming_read_failures(lambda: f"{stretch.file}, after record {done}"):
+        for record in _READERS[kind](*stretch):
+            yield record
+            done += 1
+        if done < stretch.records.stop:
+            raise EOFError("it ends too soon")
 
-    Window i is a random stretch of record i, topped up from the records after it.
-    """
 
-    records: Sequence[dict[str, Any]]
-    field: str
-    used: range
+def _array_records(file: str, records: range) -> Iterator[bytes]:
+    from array_record.python.array_record_module import ArrayRecordReader
 
-    def count(self, length: int, gap: int) -> int:
-        for position in range(len(self.used)):
-            if (length := length - len(self._read(position))) <= 0:
-                return len(self.used)
-        return 0
+    reader = ArrayRecordReader(file, "readahead_buffer_size:0", file_reader_buffer_size=1 << 22)
+    with contextlib.closing(reader):
+        for first in records[::_RECORDS_AT_ONCE]:
+            yield from reader.read(first, min(first + _RECORDS_AT_ONCE, records.stop))
 
-    def window(self, index: int, length: int, gap: int, rng: np.random.Generator) -> list[Text]:
-        text = self._read(index)
-        start = length * rng.integers(-(-len(text) // length) or 1)
-        pieces = [text[start : start + length]]
-        while (length := length - len(pieces[-1]) - gap) > 0:
-            pieces.append(self._read(index + len(pieces))[:length])
-        return [piece for piece in pieces if len(piece)]
 
-    def hold_out(self) -> tuple["RecordCorpus", FlatCorpus]:
-        count = min(int(np.ceil(HELD_OUT_SHARE * len(self.used))), MAX_EVAL_RECORDS)
-        held_out = dataclasses.replace(self, used=self.used[len(self.used) - count :])
-        return dataclasses.replace(self, used=self.used[:-count]), held_out.for_evaluation()
+def _tf_records(file: str, records: range) -> Iterator[bytes]:
+    with open_stored(to_path(file)) as stored:
+        yield from itertools.islice(read_framed(stored), records.start, records.stop)
 
-    def for_evaluation(self) -> FlatCorpus:
-        spread = range(0, len(self.used), -(-len(self.used) // MAX_EVAL_RECORDS) or 1)
-        return FlatCorpus.from_documents(self._read(position).tobytes() for position in spread)
 
-    def fingerprint(self) -> str:
-        """The number of records and a sample of them, since there is no pass over them all."""
-        spread = range(0, len(self.used), -(-len(self.used) // _FINGERPRINTED_RECORDS) or 1)
-        sample = FlatCorpus.from_documents(self._read(position).tobytes() for position in spread)
-        return f"{len(self.used)}-{sample.fingerprint()}"
-
-    def _read(self, position: int) -> Text:
-        text = self.records[self.used[position % len(self.used)]][self.field]
-        if not isinstance(text, bytes | str):
-            raise UserError(f"the TFDS field {self.field!r} is not text; set data.text_field")
-        return np.frombuffer(text if isinstance(text, bytes) else text.encode(), np.uint8)
+_READERS = {"array_record": _array_records, "tfrecord": _tf_records}

@@ -13,7 +13,7 @@ from longchar.checkpoints.provenance import (
 )
 from longchar.config import LANGUAGE, DataConfig, RunConfig
 from longchar.data.corpus import corpora_fingerprint
-from longchar.data.sources import by_language, open_held_out
+from longchar.data.sources import open_held_out
 from longchar.errors import UserError
 from longchar.inference.model import Model
 from longchar.inference.prediction import Scores
@@ -49,7 +49,8 @@ def named_tasks(
 
 
 def _file_task(path: str, data: DataConfig, file: FileFormat, stored: Definitions | None) -> Task:
-    changes: dict[str, Any] = {"path": path, "eval_path": path, "tasks": (), "languages": ()}
+    changes: dict[str, Any] = {"path": path, "eval_path": path, "tasks": ()}
+    changes |= {"languages": (), "mixture": (), "weights": ()}
     changes |= file._asdict() | {"label_column": file.label_column or data.label_column or "label"}
     named = find_tasks(data.tasks, stored)
     if len({task.prefix for task in named}) == 1 and not has_own_task(data) and not file.target:
@@ -83,7 +84,7 @@ def score_text(model: Model, text: str | None, run: Path) -> Scores:
     """The pre-training objective on `text`, or else on the run's own held-out text."""
     config = model.config
     data = config.data
-    if not text and not data.path:
+    if not (text or data.path or data.mixture):
         raise UserError("say what to score: --tasks, or --text for the pre-training objective")
     # A fine-tuned model has the objective that its head allows.
     name = objective_name(RunConfig(model=config.model) if data.is_supervised else config)
@@ -91,9 +92,11 @@ def score_text(model: Model, text: str | None, run: Path) -> Scores:
         raise UserError(f"the objective {name} scores no raw text; give --tasks")
     if text:
         languages = data.languages if LANGUAGE in text else ()
-        data = dataclasses.replace(data, path=text, eval_path=text, languages=languages)
-    texts = {language: open_held_out(one) for language, one in by_language(data).items()}
+        changes = {"path": text, "eval_path": text, "languages": languages}
+        stream = "never" if objective.scores_all_text else "auto"
+        data = data.updated(changes | {"mixture": (), "weights": (), "stream": stream})
+    texts = open_held_out(data)
     if not text:
         _require_same(run, HELD_OUT_TEXT, corpora_fingerprint(texts.values()), "--text")
     limit = None if objective.scores_all_text else config.eval.max_examples
-    return {name: objective.scores_by_language(model, texts, limit)}
+    return {name: objective.scores_by_corpus(model, texts, limit)}

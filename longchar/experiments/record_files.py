@@ -16,22 +16,25 @@ from longchar.experiments.tables import escape_formula
 
 Records = Iterable[Mapping[str, Any]]
 
+# Parquet has dates and decimals, which JSON has not.
+_as_json = functools.partial(json.dumps, default=str)
+
 
 def _json_lines(file: TextIO, columns: Sequence[str], records: Records) -> None:
-    file.writelines(json.dumps(record) + "\n" for record in records)
+    file.writelines(_as_json(record) + "\n" for record in records)
 
 
 def _json_array(file: TextIO, columns: Sequence[str], records: Records) -> None:
     file.write("[")
-    file.writelines(f"{',' if i else ''}\n{json.dumps(record)}" for i, record in enumerate(records))
+    file.writelines(f"{',' if i else ''}\n{_as_json(record)}" for i, record in enumerate(records))
     file.write("\n]\n")
 
 
 def _table(separator: str, file: TextIO, columns: Sequence[str], records: Records) -> None:
     def cell(value: Any) -> str:
-        if value is None or isinstance(value, str):
-            return escape_formula(value or "")
-        return json.dumps(value, ensure_ascii=False)
+        if isinstance(value, int | float | list | tuple | dict):
+            return _as_json(value, ensure_ascii=False)
+        return escape_formula("" if value is None else str(value))
 
     file.write("\ufeff")  # By which a spreadsheet knows UTF-8.
     writer = csv.writer(file, delimiter=separator)
@@ -44,10 +47,11 @@ _FORMATS: dict[str, Callable[[TextIO, Sequence[str], Records], None]] = {
     ".tsv": functools.partial(_table, "\t"),
     ".json": _json_array,
 }
+_UNWRITABLE = {".xlsx", ".xls", ".ods", ".zip", ".parquet", ".arrow", ".feather", ".zst", ".zstd"}
 
 
 def require_writable_format(path: Path | None) -> None:
-    if path and format_of(path) in (".xlsx", ".xls", ".ods", ".parquet", ".zip"):
+    if path and {format_of(path), path.suffix.lower()} & _UNWRITABLE:
         raise UserError(f"cannot write {path}; end its name in .csv, .tsv, .json or .jsonl")
 
 

@@ -62,7 +62,7 @@ class Result:
     def source(self) -> str:
         """Names the data that was scored, unless a built-in task does."""
         data = self.config.data
-        path = data.eval_path or data.path
+        path = data.eval_path or " + ".join(data.mixture) or data.path
         return "" if self.task in TASKS else f"{path} {data.label_column}".strip()
 
     @property

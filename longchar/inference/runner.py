@@ -13,18 +13,23 @@ from jaxtyping import Array
 from tqdm import tqdm
 
 from longchar.batch import Batch, Example, bucket, pack, round_up
+from longchar.cluster import exit_if_preempted
 from longchar.inference import programs
 from longchar.mesh import local_rows, replicated, row_shards, to_devices
 from longchar.models.capacity import padded_ids, require_lengths, with_global_slots
 from longchar.models.config import ModelConfig
 from longchar.models.front_ends import finds_borders
 from longchar.models.transformer import Transformer, kinds_of
+from longchar.platforms import on_cpu
 from longchar.terminal import activity, bar_has_moved
 
 TOKENS_PER_DEVICE = 8192
 # A compilation takes about as long as this many weights applied to one token.
 _COMPILATION_COST = 1e12
+_COMPILATION_COST_ON_ACCELERATOR = 1e15
 _BORDER_ROW = 1024
+# Up to here, an accelerator pads to a power of two.
+_COARSE_LENGTHS = 16384
 
 
 class Shaped(NamedTuple):
@@ -114,6 +119,7 @@ class Runner:
         compiled = _compiled(program, self.config, options, self.mesh, kinds_of(self.config))
 
         def launch(indices: np.ndarray, ids: int, targets: int, latents: int) -> Any:
+            exit_if_preempted()
             own = indices[local_rows(self.mesh, len(indices))]
             local = [rows[index] if index >= 0 else [] for index in own]
             batch = to_devices(
@@ -149,7 +155,7 @@ class Runner:
             if (count := len(left) - shorter) <= 0:
                 continue
             longest_target = max(len(examples[index].targets) for index in left.tolist())
-            target_length = length if self.config.is_causal else bucket(longest_target, smallest=8)
+            target_length = length if self.config.is_causal else _padded(longest_target, smallest=8)
             # A decoded position holds less memory, and each step reads all the weights again.
             size = self._batch_size(count, copies * (length + target_length + decoded // 4))
             # Shorter examples fill the last batch, whose rows are paid for anyway.
@@ -163,7 +169,9 @@ class Runner:
 
     def _batch_size(self, count: int, row_tokens: int) -> int:
         devices, most_rows = row_shards(self.mesh), self.tokens_per_device // row_tokens
-        return devices * max(min(most_rows, bucket(-(-count // devices), smallest=1)), 1)
+        if on_cpu():  # An accelerator would rather run empty rows than compile another size.
+            most_rows = min(most_rows, bucket(-(-count // devices), smallest=1))
+        return devices * max(most_rows, 1)
 
     def _buckets(self, falling_lengths: list[int]) -> list[tuple[int, int]]:
         """Padded lengths, each with how many examples it leaves for the shorter ones.
@@ -171,14 +179,21 @@ class Runner:
         A group joins a longer one if that is cheaper than compiling.
         """
         weights = sum(leaf.size for leaf in jax.tree.leaves(self.params))
+        cost = _COMPILATION_COST if on_cpu() else _COMPILATION_COST_ON_ACCELERATOR * self.mesh.size
         buckets: list[tuple[int, int]] = []
         shorter = len(falling_lengths)
-        for length, run in itertools.groupby(falling_lengths, bucket):
+        for length, run in itertools.groupby(falling_lengths, _padded):
             shorter -= (count := len(list(run)))
-            if buckets and count * (buckets[-1][0] - length) * weights < _COMPILATION_COST:
+            if buckets and count * (buckets[-1][0] - length) * weights < cost:
                 length, _ = buckets.pop()
             buckets.append((length, shorter))
         return buckets
+
+
+def _padded(length: int, smallest: int = 32) -> int:
+    if on_cpu() or length > _COARSE_LENGTHS:
+        return bucket(length, smallest)
+    return max(smallest, 1 << max(length - 1, 0).bit_length())
 
 
 def _in_batches(indices: np.ndarray, size: int) -> np.ndarray:

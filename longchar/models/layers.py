@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from longchar.mesh import keep_units_split
 from longchar.models.config import ModelConfig
 from longchar.models.weights import Role, weight
 from longchar.platforms import gelu, matmul, on_cpu, operand_type, relu
@@ -56,7 +57,8 @@ class Dense(nn.Module):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         result = matmul(x, self.kernel.astype(x.dtype), operand_type(x))
-        return (result if self.bias is None else result + self.bias).astype(x.dtype)
+        result = (result if self.bias is None else result + self.bias).astype(x.dtype)
+        return keep_units_split(result, self.axes[1])
 
 
 class Norm(nn.Module):

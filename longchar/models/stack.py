@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from longchar.mesh import keep_sharded
+from longchar.mesh import LAYERS, keep_sharded
 from longchar.models.attention import (
     Cache,
     Context,
@@ -26,7 +26,7 @@ from longchar.models.positions import (
     relative_buckets,
     rotation_at,
 )
-from longchar.models.weights import LAYERS, Declaration, weight
+from longchar.models.weights import Declaration, weight
 
 Hidden = Float[Array, "batch length width"]
 

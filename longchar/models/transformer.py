@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from longchar.attention.anchored import anchor_rows
 from longchar.batch import Batch, pack
 from longchar.errors import UserError
-from longchar.mesh import keep_whole, with_state_sharding
+from longchar.mesh import keep_whole, state_spec
 from longchar.models.attention import Cache, Context, Encoded
 from longchar.models.config import ModelConfig
 from longchar.models.front_ends import alignment, front_end_of
@@ -237,6 +237,10 @@ def _cached_shapes(config: ModelConfig, kinds: Any) -> Any:
 def with_sharding(config: ModelConfig, shapes: Any, mesh: Mesh) -> Any:
     """The shapes of the model's parameters, or of any state made from them, placed on the mesh."""
     declarations = param_declarations(config)
-    return with_state_sharding(
-        shapes, mesh, lambda path: declaration_at(declarations, path).is_stacked
-    )
+
+    def place(path: Any, array: Any) -> jax.ShapeDtypeStruct:
+        spec = state_spec(array.shape, declaration_at(declarations, path).axes, mesh)
+        sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    return jax.tree.map_with_path(place, shapes)

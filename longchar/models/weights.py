@@ -9,12 +9,13 @@ import jax
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array
 
+from longchar.mesh import LAYERS
+
 # Muon and weight decay act on a "matrix", and an "embedding" has its own learning rate. Nothing
 # trains a "constant".
 Role = Literal["matrix", "embedding", "position", "output", "norm", "bias", "constant", "other"]
 Path = tuple[str, ...]
 
-LAYERS = "layers"
 _SUFFIX = ":declaration"
 
 

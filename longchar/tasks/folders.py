@@ -1,4 +1,4 @@
-"""What the names of files and folders say: labels, and splits that must stay apart."""
+"""Labels from the names of folders."""
 
 import collections
 import re
@@ -6,28 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from longchar.data.files import format_of
+from longchar.data.listing import below_common_folder
 from longchar.data.tables import is_table
 from longchar.errors import UserError
 from longchar.tasks.records import spelling
 
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-_HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|dev|val(id(ation)?)?)(?![a-z])", re.IGNORECASE)
 _UNLABELLED = re.compile(r"unsup|unlabell?ed", re.IGNORECASE)
-
-
-def refuse_mixed_splits(files: Sequence[Path], pattern: str, has_documents: bool) -> None:
-    """For the files of the training set. A document's own name says nothing of its split."""
-    names = {
-        name
-        for path, parts in zip(files, _below_common_folder(files), strict=True)
-        for name in (parts[:-1] if has_documents and not is_table(path) else parts)
-    }
-    training, held_out = (sorted(filter(kind.search, names)) for kind in (_TRAINING, _HELD_OUT))
-    if training and held_out and training != held_out:
-        raise UserError(
-            f"{pattern} holds both {training[0]!r} and {held_out[0]!r}; give only the training "
-            "part as data.path, and the dev set as data.eval_path"
-        )
 
 
 def folder_labels(files: Sequence[Path], root: Path, known: Sequence[str]) -> dict[Path, str]:
@@ -43,7 +27,7 @@ def folder_labels(files: Sequence[Path], root: Path, known: Sequence[str]) -> di
         named = {p: [f.name for f in p.parents if spelling(f.name) in words] for p in documents}
         if any(named.values()):
             return {path: (names or [path.parent.name])[0] for path, names in named.items()}
-    folders = [parts[:-1] for parts in _below_common_folder(documents)]
+    folders = [parts[:-1] for parts in below_common_folder(documents)]
     if not any(folders):
         return {}
     if () in folders:
@@ -70,9 +54,3 @@ def _require_one_level(folders: set[tuple[str, ...]], root: Path) -> None:
         raise UserError(
             f"the labels in {root} could be {upper[:5]} or {shared[:5]}; list them in data.labels"
         )
-
-
-def _below_common_folder(files: Sequence[Path]) -> list[tuple[str, ...]]:
-    levels = list(zip(*(path.parent.parts for path in files), strict=False))
-    depth = next((at for at, names in enumerate(levels) if len(set(names)) > 1), len(levels))
-    return [path.parts[depth:] for path in files]

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from longchar.config import DataConfig
-from longchar.data.files import find_files, read_chunks
+from longchar.data.files import read_chunks
+from longchar.data.listing import find_files, refuse_mixed_splits
 from longchar.errors import UserError
 from longchar.paths import to_path
-from longchar.tasks.folders import folder_labels, refuse_mixed_splits
+from longchar.tasks.folders import folder_labels
 from longchar.tasks.inputs import model_texts
 from longchar.tasks.outputs import OUTPUTS, Output
 from longchar.tasks.records import Row

@@ -36,7 +36,7 @@ def _spelt(value: Any) -> Any:
     """A list stays one, so that it cannot pass for a word."""
     if isinstance(value, str | list):
         return value
-    return "" if value is None else json.dumps(value, ensure_ascii=False)
+    return "" if value is None else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def with_list_parsed(row: Row) -> Row:

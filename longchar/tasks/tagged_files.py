@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from longchar.data.files import find_field, format_of, has_field, is_json, read_lines
+from longchar.data.files import find_field, format_of, has_field, has_typed_records, read_lines
 from longchar.data.tables import as_literal, read_records
 from longchar.errors import UserError
 from longchar.tasks.records import Row
@@ -21,7 +21,7 @@ _NOT_A_WORD = re.compile(r"-DOCSTART-|# ?[\w.]+ ?= ")
 
 
 def is_conll(path: Path) -> bool:
-    return not is_json(path) and format_of(path) != ".csv"
+    return not has_typed_records(path) and format_of(path) != ".csv"
 
 
 def read_tagged(path: Path, text_column: str, label_column: str) -> list[Row]:

@@ -8,7 +8,7 @@ from longchar.config import settings_of
 from longchar.config_files import read_settings
 from longchar.errors import UserError
 from longchar.inference.model import Model, load
-from longchar.paths import to_path
+from longchar.paths import to_output_path
 from longchar.training import loop
 
 
@@ -22,5 +22,5 @@ def train(config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLik
     settings = settings_of(config) if isinstance(config, ConfigDict) else read_settings(str(config))
     if "sweep" in settings:
         raise UserError("the config describes a sweep; run it with `longchar sweep`")
-    loop.train(settings, to_path(workdir))
+    loop.train(settings, to_output_path(workdir))
     return load(workdir)

@@ -7,10 +7,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from longchar.errors import UserError
-from longchar.paths import is_remote
+from longchar.locks import file_lock
+from longchar.paths import is_remote, make_folder
 from longchar.periodic import every
 
 log = logging.getLogger(__name__)
@@ -23,22 +22,20 @@ _RELEASED = b"released"
 def locked(workdir: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(
-                _lease(workdir / "leases")
-                if is_remote(workdir)
-                else filelock.FileLock(workdir / ".lock", blocking=False)
-            )
-        except (filelock.Timeout, FileExistsError):
+            if is_remote(workdir) or not stack.enter_context(file_lock(workdir / ".lock", False)):
+                stack.enter_context(_lease(workdir / "leases"))
+        except (BlockingIOError, FileExistsError):
             raise UserError(f"another run is using {workdir}") from None
         yield
 
 
 @contextlib.contextmanager
 def _lease(folder: Path) -> Iterator[None]:
-    """A bucket has no locks. The highest numbered file holds it for as long as that file changes.
+    """Where there are no locks, the highest numbered file holds it for as long as that changes.
 
     Only one launch can create the next number.
     """
+    make_folder(folder)
     number = max((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), default=0)
     if number and (beat := (folder / str(number)).read_bytes()) != _RELEASED:
         log.info("Waiting to see whether the last launch is still running")

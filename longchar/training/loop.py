@@ -23,6 +23,7 @@ from longchar.checkpoints.metrics_file import (
 )
 from longchar.checkpoints.provenance import PARENT, Provenance, files_fingerprint
 from longchar.checkpoints.saved import SavedModel, to_shape
+from longchar.cluster import require_joined
 from longchar.config import RunConfig
 from longchar.data.tokenizer import ByteTokenizer
 from longchar.errors import UserError
@@ -30,7 +31,6 @@ from longchar.inference.model import Model
 from longchar.inference.runner import Runner
 from longchar.mesh import to_devices
 from longchar.models.kernel_check import check_kernel
-from longchar.platforms import on_cpu
 from longchar.terminal import activity
 from longchar.training.freezing import Frozen, overlaid
 from longchar.training.metrics_log import MetricsLog
@@ -58,6 +58,7 @@ class Prepared(NamedTuple):
 
 def prepare(settings: Mapping[str, Any], workdir: Path) -> Prepared:
     """Finds every mistake that can be found before compiling, and writes nothing."""
+    require_joined()
     with activity("reading the model and the data"):
         launch = resolve(settings, workdir)
         parent, mesh = launch.parent, mesh_for(launch.config)
@@ -114,10 +115,11 @@ class _Run:
         log.info("%s parameters on %d x %s, mesh %s", count, mesh.size, kind, dict(mesh.shape))
         if start:
             log.info("Resuming %s at step %d of %d", self.workdir, start, config.train.steps)
+            folder = self.workdir / "checkpoints"
             try:
-                items = store.restore(
-                    self.workdir / "checkpoints", start, **trainer.shapes._asdict()
-                )
+                items = store.restore(folder, start, **trainer.shapes._asdict())
+                if bookmarks := store.read_bookmarks(folder, start):
+                    self.objective.resume(start, bookmarks)
             except UserError as error:
                 raise UserError(f"{error}. Move it away to resume from before it") from error
             return TrainState(**items)
@@ -149,12 +151,13 @@ class _Run:
             for step, state, rate in updates:
                 logs, evaluates, saves = (step % every == 0 or step == steps for every in periods)
                 report(f"training, at step {step} of {steps}")
-                stops = must_stop(step)
+                stops = must_stop()
                 if not (logs or evaluates or saves or stops):
                     continue
                 meter.wait()
                 if logs or evaluates:
                     progress = meter.summary() | {"learning_rate": rate}
+                    progress |= self.objective.progress(step) if evaluates else {}
                     row = {f"train/{name}": value for name, value in progress.items()}
                     row |= self._evaluate(state, step) if evaluates else {}
                     metrics_log.write(step, row)
@@ -166,7 +169,7 @@ class _Run:
                     require_finite(step, "weights", float(norm))
                     # Before the checkpoint, so that a kill in between cannot lose a row.
                     metrics_log.flush()
-                    writer.save(step, **state._asdict())
+                    writer.save(step, self.objective.bookmarks(step), **state._asdict())
                 if stops:
                     writer.wait()
                     log.warning(
@@ -196,8 +199,8 @@ class _Run:
     ) -> Generator[tuple[int, TrainState, float], None, None]:
         """Each step's number, the state after it, and its learning rate."""
         config, steps = self.config, self.config.train.steps
-        # On a CPU, readers compete with the step itself.
-        prefetch = grain.ReadOptions(num_threads=1 if on_cpu() else 8, prefetch_buffer_size=8)
+        # One thread asks for the batches in order, which a stream needs. More would share a GIL.
+        prefetch = grain.ReadOptions(num_threads=1, prefetch_buffer_size=8)
         remaining = self.objective.batches[start:steps].map(lambda batch: splittable(batch, config))
         with (
             contextlib.closing(iter(remaining.to_iter_dataset(prefetch))) as batches,

@@ -7,11 +7,10 @@ import time
 from pathlib import Path
 
 import jax
-from tensorboardX import SummaryWriter
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from longchar.atomic import naming_failures, write_atomically
+from longchar.atomic import append, write_atomically
 from longchar.checkpoints.metrics_file import (
     METRICS_FILE,
     complete_lines,
@@ -20,6 +19,7 @@ from longchar.checkpoints.metrics_file import (
 )
 from longchar.paths import is_remote
 from longchar.terminal import bar_has_moved
+from longchar.training.tensorboard import Events
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +43,8 @@ class MetricsLog(contextlib.ExitStack):
             self.enter_context(logging_redirect_tqdm([logging.getLogger("longchar")]))
         if self._writes:
             _rewind(workdir, start)
+            self._events = Events(workdir / "tensorboard", start)
             self.callback(self.flush)
-            events = SummaryWriter(str(workdir / "tensorboard"), purge_step=start + 1)
-            self._events = self.enter_context(events)
 
     def advance(self, loss: float, bytes_per_second: float) -> None:
         speed = tqdm.format_sizeof(bytes_per_second, "B/s")
@@ -58,10 +57,9 @@ class MetricsLog(contextlib.ExitStack):
         if not self._writes:
             return
         self._unwritten += json.dumps({"step": step, **metrics}) + "\n"
+        self._events.add(step, metrics)
         if not is_remote(self._path) or time.monotonic() > self._written_at + UPLOAD_SECONDS:
             self.flush()
-        for name, value in metrics.items():
-            self._events.add_scalar(name, value, step)
         if self._bar.disable or is_evaluated(metrics):
             shown = (
                 f"{shown_name(k)} {v:{',.0f' if 1e3 <= v < 1e9 else '.4g'}}"
@@ -71,21 +69,15 @@ class MetricsLog(contextlib.ExitStack):
 
     def flush(self) -> None:
         if self._unwritten:
-            _append(self._path, self._unwritten)
-            self._unwritten, self._written_at = "", time.monotonic()
+            rows, self._unwritten = self._unwritten, ""
+            append(self._path, rows.encode())
+            self._events.flush()
+            self._written_at = time.monotonic()
 
 
 def shown_name(metric: str) -> str:
     """The task of a user's file needs no name on the screen."""
     return metric.replace("eval/own/", "eval/")
-
-
-def _append(path: Path, text: str) -> None:
-    if is_remote(path):
-        write_atomically(path, (path.read_text("utf-8") if path.exists() else "") + text)
-        return
-    with naming_failures(path), path.open("a", encoding="utf-8") as file:
-        file.write(text)
 
 
 def _rewind(workdir: Path, step: int) -> None:
@@ -95,5 +87,5 @@ def _rewind(workdir: Path, step: int) -> None:
     if abandoned := lines[kept:]:
         path = workdir / "metrics.abandoned.jsonl"
         log.warning("Moved %d row(s) from after step %d to %s", len(abandoned), step, path)
-        _append(path, "".join(abandoned))
+        append(path, "".join(abandoned).encode())
     write_atomically(workdir / METRICS_FILE, "".join(lines[:kept]))

@@ -14,6 +14,7 @@ import optax
 
 from longchar.config import OptimizerConfig
 from longchar.models.weights import Declaration, Path, declaration_at
+from longchar.training import muon
 
 
 class UpdateRule(NamedTuple):
@@ -44,7 +45,10 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
 
 
 def make_optimizer(
-    rule: UpdateRule, rate: Any, declarations: Mapping[Path, Declaration]
+    rule: UpdateRule,
+    rate: Any,
+    declarations: Mapping[Path, Declaration],
+    matmul_type: str = "float32",
 ) -> optax.GradientTransformation:
     def where(test: Callable[[Declaration], Any]) -> Callable[[Any], Any]:
         return functools.partial(
@@ -66,13 +70,17 @@ def make_optimizer(
     elif rule.name == "adamw":
         optimizer = optax.adamw(rate, b2=0.98, weight_decay=decay, mask=decayed)
     else:
-        optimizer = optax.contrib.muon(
-            rate,
-            weight_decay=decay,
-            adam_b2=0.98,
-            adam_weight_decay=decay if rule.decay_all else 0.0,
-            consistent_rms=0.2,
-            muon_weight_dimension_numbers=where(_muon_axes),
+        for_matrices = optax.chain(
+            muon.scale_by_muon(declarations, matmul_type),
+            muon.scale_by_size(),
+            optax.add_decayed_weights(decay),
+            optax.scale_by_learning_rate(rate),
+        )
+        others_decay = decay if rule.decay_all else 0.0
+        for_others = optax.adamw(rate, b2=0.98, weight_decay=others_decay, nesterov=True)
+        optimizer = optax.partition(
+            {"muon": for_matrices, "adam": for_others},
+            where(lambda weight: "muon" if weight.role == "matrix" else "adam"),
         )
     if rule.name != "adafactor":
         # Embeddings' entries are far larger than other weights. Adafactor allows for that itself.
@@ -82,12 +90,6 @@ def make_optimizer(
         )
     clip = optax.clip_by_global_norm(rule.clip_norm) if rule.clip_norm else optax.identity()
     return optax.chain(clip, optimizer)
-
-
-def _muon_axes(weight: Declaration) -> optax.contrib.MuonDimensionNumbers | None:
-    """None leaves a weight to Adam."""
-    last = len(weight.axes) - 1
-    return optax.contrib.MuonDimensionNumbers(last - 1, last) if weight.role == "matrix" else None
 
 
 def _layer_by_layer(

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.experimental.multihost_utils import reached_preemption_sync_point
+
+from longchar.cluster import is_preempted, saving_before_exit
 
 log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def watching_for_preemption() -> Iterator[Callable[[int], bool]]:
+def watching_for_preemption() -> Iterator[Callable[[], bool]]:
     """Gives a function to call after every step, which says whether to stop there.
 
     Once asked to stop, it leaves by an exception, so that nothing takes the run for finished.
@@ -28,8 +29,8 @@ def watching_for_preemption() -> Iterator[Callable[[int], bool]]:
             signal.signal(number, earlier[number])
             log.warning("Stopping after this step, to save it. Ctrl-C again stops at once")
 
-    def must_stop(step: int) -> bool:
-        if reached_preemption_sync_point(step):
+    def must_stop() -> bool:
+        if is_preempted():
             received.append(signal.SIGTERM)
         return bool(received)
 
@@ -42,9 +43,10 @@ def watching_for_preemption() -> Iterator[Callable[[int], bool]]:
             if signal.getsignal(number) != signal.SIG_IGN:
                 earlier[number] = signal.signal(number, note)
     try:
-        yield must_stop
+        with saving_before_exit():
+            yield must_stop
     finally:
         for known, handler in earlier.items():
             signal.signal(known, handler)
-    if received:
+    if must_stop():
         raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])

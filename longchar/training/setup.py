@@ -45,7 +45,8 @@ class Launch:
         """Applies those of the dotted keys that are not settled. With `settles`, they then are."""
         changes = {key: value for key, value in defaults.items() if key not in self.settled}
         if "train.batch_size" in changes:
-            shards = max(jax.device_count() // self.config.mesh.sequence, 1)
+            mesh = self.config.mesh
+            shards = max(jax.device_count() // (mesh.sequence * mesh.tensor), 1)
             multiple = shards * self.config.train.accumulation
             changes["train.batch_size"] = round_up(changes["train.batch_size"], multiple)
         config = self.config.updated(unflatten_dict(changes, "."))
@@ -76,7 +77,12 @@ def resolve(settings: Mapping[str, Any], workdir: Path | None = None) -> Launch:
 
 def mesh_for(config: RunConfig) -> Mesh:
     model, shards = config.model, config.mesh.sequence
-    mesh = make_mesh(config.mesh.fsdp, shards)
+    mesh = make_mesh(config.mesh.fsdp, shards, tensor := config.mesh.tensor)
+    if model.heads % tensor or model.mlp_width % tensor:
+        raise UserError(
+            f"mesh.tensor={tensor} must divide model.heads={model.heads} and "
+            f"model.mlp_width={model.mlp_width}"
+        )
     size, accumulation = config.train.batch_size, config.train.accumulation
     if size % (row_shards(mesh) * accumulation):
         raise UserError(

@@ -30,6 +30,9 @@ from longchar.training.freezing import Frozen, overlaid
 from longchar.training.objectives.base import Objective
 from longchar.training.optimizer import UpdateRule, make_optimizer
 
+# Names its operations in a profile, and in `longchar plan`.
+OPTIMIZER_SCOPE = "optimizer"
+
 Loss = Callable[[Transformer, Batch], dict[str, LossTerm]]
 
 
@@ -65,7 +68,10 @@ class Trainer:
     ) -> None:
         self.model, self.loss, self.accumulation, self.frozen = model, loss, accumulation, frozen
         self._optimizer = functools.partial(
-            make_optimizer, rule, declarations=param_declarations(model)
+            make_optimizer,
+            rule,
+            declarations=param_declarations(model),
+            matmul_type=precision_of(model).matmuls,
         )
         self.shapes: TrainState = with_sharding(model, jax.eval_shape(self._init, 0), mesh)
         state, everywhere = shardings_of(self.shapes), replicated(mesh)
@@ -88,9 +94,7 @@ class Trainer:
         key = jax.random.fold_in(jax.random.key(seed), step)
         trained = self.frozen.trained(state.params)
         gradients, terms = self._gradients(state.params, batch, key)
-        # Muon multiplies matrices, which an accelerator rounds unless it is told not to.
-        is_float32 = precision_of(self.model).matmuls == "float32"
-        with jax.default_matmul_precision("float32" if is_float32 else "default"):
+        with jax.named_scope(OPTIMIZER_SCOPE):
             updates, optimizer = self._optimizer(rate).update(gradients, state.optimizer, trained)
         # Weight decay and momentum would move a weight even without a gradient.
         trained = optax.apply_updates(trained, self.frozen.in_low_layers(updates, jnp.zeros_like))

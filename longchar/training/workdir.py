@@ -28,7 +28,7 @@ _IDENTITY: tuple[str, ...] = ("model.", "data.", "noise.", "seed", "init_from", 
 _IDENTITY += ("train.batch_size", "train.stages", "train.freeze", "objective")
 _FREE = ("data.dir", *(f"model.{key}" for key in RUNTIME_KEYS))
 # Where there are fingerprints, these say only where things are.
-_PATHS = ("data.path", "data.eval_path", "init_from")
+_PATHS = ("data.path", "data.eval_path", "data.mixture", "init_from")
 # These may change while steps remain. After that, a report would credit them with the old scores.
 _TUNABLE = ("optimizer.", "model.dropout")
 # Their defaults follow the hardware and the data of each launch.
@@ -60,7 +60,7 @@ def check_workdir(workdir: Path, config: RunConfig, provenance: Provenance) -> i
         key
         for key in _PATHS
         if (recorded.fingerprints and before[key] and now[key])
-        or Path(before[key]) == Path(now[key])
+        or Path(str(before[key])) == Path(str(now[key]))
     ]
     fixed = [f"the {name} has changed" for name in recorded.differences(provenance.fingerprints)]
     fixed += [

@@ -1,6 +1,5 @@
 """The cheapest edits that turn a subword into a chunk, counted by kind."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -76,7 +75,8 @@ def edit_counts(
             best = last[diagonal] + jnp.where(theirs == own, 0, aligned)
             is_swap = (letters[place - 1] == letter) & (letters[place] == lowered(before))
             swapped = jnp.where(is_swap, earlier[diagonal] + _EDIT["swap"], _UNREACHED)
-            row.append(functools.reduce(jnp.minimum, (above + extra, swapped, _UNREACHED), best))
+            best = jnp.minimum(jnp.minimum(best, above + extra), swapped)
+            row.append(jnp.minimum(best, _UNREACHED))
         return last, row
 
     first = [*[unreached] * _BAND, jnp.zeros_like(unreached), *[unreached] * _BAND]

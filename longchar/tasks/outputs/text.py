@@ -11,7 +11,7 @@ import numpy as np
 import regex
 
 from longchar.config import DataConfig, RunConfig
-from longchar.data.files import is_json
+from longchar.data.files import has_typed_records
 from longchar.data.tokenizer import Tokenizer
 from longchar.tasks.outputs.base import Output
 from longchar.tasks.records import Record, Row
@@ -44,7 +44,7 @@ class Text(Output):
 
     @classmethod
     def read(cls, path: Path, data: DataConfig) -> list[Row]:
-        if is_json(path):  # Where a string that spells a list is meant as a text.
+        if has_typed_records(path):  # Where a string that spells a list is meant as a text.
             return list(read_table(path, data.text_columns, data.label_column))
         return super().read(path, data)
 

@@ -61,6 +61,17 @@ class Objective(abc.ABC):
         """Arrays that take the place of some initial weights, in a tree like the parameters."""
         return {}
 
+    def bookmarks(self, step: int) -> Any:
+        """Plain data for a checkpoint, with which the batches after `step` are found quickly."""
+        return None
+
+    def resume(self, step: int, bookmarks: Any) -> None:  # noqa: B027
+        """Takes back what `bookmarks` gave."""
+
+    def progress(self, step: int) -> dict[str, float]:
+        """Figures about the data, which are logged with each evaluation."""
+        return {}
+
     def flops(self, model: ModelConfig, batch: Batch) -> int:
         """Of a step on this batch."""
         length = batch.room.latents if batch.room else batch.inputs.shape[1]

@@ -69,7 +69,8 @@ class Byteify(TextObjective):
             )
         self.config = with_parents_inputs(launch, config)
         super().load(launch, mesh)
-        size = sum(corpus.count(1000, 0) * 1000 for corpus in self.corpora.values())
+        self._samples = [corpus.sample() for corpus in self.corpora.values()]
+        size = sum(len(sample.text) for sample in self._samples)
         if size < LEAST_BYTES:
             raise UserError(
                 f"{config.data.path} has about {size:,} bytes to train on, and byteifying needs "
@@ -135,12 +136,12 @@ class Byteify(TextObjective):
         return 6 * (by_part["blocks"] * batch.inputs.size + by_part["matcher"] * batch.targets.size)
 
     def _frequencies(self) -> Float[np.ndarray, "vocab"]:
-        size, texts, rng = self.config.model.vocab_size, [], np.random.default_rng(0)
-        for corpus in self.corpora.values():
+        size, texts = self.config.model.vocab_size, []
+        for corpus in self._samples:
             for index in spread(
                 corpus.count(_COUNTED_BYTES, 0), _COUNTED_WINDOWS // len(self.corpora)
             ):
-                pieces = corpus.window(index, _COUNTED_BYTES, 0, rng)
+                pieces = corpus.window(index, _COUNTED_BYTES, 0)
                 texts += [piece.tobytes().decode(errors="ignore") for piece in pieces]
         counts = np.bincount(
             np.concatenate(self.tokenizer.for_targets.encode(texts)), minlength=size

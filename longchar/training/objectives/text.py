@@ -1,20 +1,24 @@
 """What all objectives on raw text share: corpora, languages, stages and held-out passages."""
 
 import abc
+import logging
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import grain
+import numpy as np
 from jax.sharding import Mesh
+from tqdm import tqdm
 
 from longchar.batch import Batch, pack
 from longchar.checkpoints.provenance import HELD_OUT_TEXT, TRAINING_DATA
+from longchar.cluster import from_every_host
 from longchar.config import RunConfig
 from longchar.data.corpus import Corpus, FlatCorpus, corpora_fingerprint
-from longchar.data.pretraining import ExampleMaker, held_out_examples, training_batches
-from longchar.data.sources import by_language, open_text
-from longchar.errors import UserError
+from longchar.data.pretraining import ExampleMaker, TrainingBatches, held_out_examples
+from longchar.data.sources import corpus_settings, open_corpora
+from longchar.data.streaming import StreamedCorpus
 from longchar.inference.model import Model
 from longchar.mesh import local_rows
 from longchar.models.capacity import require_lengths
@@ -24,6 +28,8 @@ from longchar.models.losses import LossTerm, cross_entropy
 from longchar.models.transformer import Transformer
 from longchar.training.objectives.base import Objective
 from longchar.training.setup import Launch
+
+log = logging.getLogger(__name__)
 
 # Slots cost time even when empty. Documents after this many in a row go without a global token.
 MAX_PACKED_GLOBALS = 16
@@ -36,7 +42,7 @@ class TextObjective(Objective):
       default_for_head: the `model.head` for which an empty `objective` means this one.
       scores_all_text: whether `longchar eval` goes beyond `eval.max_examples`.
       latents: the room in a row, if its examples have borders.
-      corpora: after `load`, the training text by path.
+      corpora: after `load`, the training text by name.
     """
 
     default_for_head = ""
@@ -58,67 +64,100 @@ class TextObjective(Objective):
 
     def load(self, launch: Launch, mesh: Mesh) -> None:
         config, train = self.config, self.config.train
-        self.held_out: dict[str, FlatCorpus] = {}
-        corpora = self.corpora = {}
-        for language, data in by_language(config.data).items():
-            try:
-                corpora[data.path], self.held_out[language] = open_text(data)
-            except UserError as error:
-                raise UserError(f"language {language!r}: {error}" if language else error) from None
+        self.corpora, self.held_out = open_corpora(config.data)
         self.fingerprints = {
-            TRAINING_DATA: corpora_fingerprint(corpora.values()),
+            TRAINING_DATA: corpora_fingerprint(self.corpora.values()),
             HELD_OUT_TEXT: corpora_fingerprint(self.held_out.values()),
         }
-        stages, rows = [], local_rows(mesh, train.batch_size).tolist()
-        for stage in map(config.in_stage, range(train.stage_of(train.steps) + 1)):
-            makers = [self._checked_maker(stage, text) for text in self.held_out.values()]
-            # Where languages differ in bytes per id, the fewest suit all.
-            maker = min(makers, key=lambda maker: maker.raw_length)
-            require_lengths(stage.model, maker.input_length, maker.target_length)
-            sampling = config.seed, train.batch_size, rows, config.data.temperature
-            stages.append(
-                training_batches(
-                    corpora,
-                    maker,
-                    alignment(config.model),
-                    *sampling,
-                    _slots(config.model),
-                    self.latents,
-                )
-            )
+        rows = local_rows(mesh, train.batch_size).tolist()
+        first_steps = [0, *train.stages][: train.stage_of(train.steps) + 1]
+        self._stages = [self._stage_after(step, rows) for step in first_steps]
         self.batches = grain.MapDataset.range(train.steps).map(
-            lambda index: stages[train.stage_of(index + 1)][index]
+            lambda index: self._batches_at(index + 1)[index]
         )
+        self._log_shares()
+
+    def bookmarks(self, step: int) -> list[list[int]]:
+        batches = self._batches_at(step)
+        if own := batches.bookmarks(step):
+            # Each host has read on in only some of the lanes.
+            for theirs in from_every_host(np.array(own)):
+                batches.add_bookmarks(theirs.tolist())
+        return [list(bookmark) for bookmark in batches.bookmarks(step)]
+
+    def resume(self, step: int, bookmarks: list[list[int]]) -> None:
+        self._batches_at(step).add_bookmarks(bookmarks)
+
+    def progress(self, step: int) -> dict[str, float]:
+        self.bookmarks(step)  # They say how far the other hosts have read.
+        epochs = self._batches_at(step).epochs(step)
+        return {f"epochs/{name}" if name else "epochs": count for name, count in epochs.items()}
 
     def evaluate(self, model: Model) -> dict[str, float]:
-        return self.scores_by_language(model, self.held_out, self.config.eval.max_examples)
+        return self.scores_by_corpus(model, self.held_out, self.config.eval.max_examples)
 
-    def scores_by_language(
+    def scores_by_corpus(
         self, model: Model, texts: Mapping[str, FlatCorpus], limit: int | None
     ) -> dict[str, float]:
-        """The mean of each score, and then each language's own as "language/score"."""
+        """The mean of each score, and then each language's or corpus's own as "name/score"."""
         scores = {}
-        for language, text in texts.items():
+        for name, text in texts.items():
             self._checked_maker(model.config, text)
             share = max(limit // len(texts), 1) if limit else len(text.text)
-            scores[language] = self.score(model, text, share)
+            scores[name] = self.score(model, text, share)
         first, *_ = rows = scores.values()
         means = {name: statistics.fmean(row[name] for row in rows) for name in first}
         means["examples"] = sum(row.get("examples", 0) for row in rows)
         return means | {
-            f"{lang}/{k}": v for lang, row in scores.items() for k, v in row.items() if lang
+            f"{name}/{k}": v for name, row in scores.items() for k, v in row.items() if name
         }
 
     def largest_batch(self) -> Batch:
         config = self.config
         maker = self.example_maker(config, FlatCorpus.from_documents([b"Any text will do."]))
-        return pack(
+        batch = pack(
             [[]] * config.train.batch_size,
             maker.input_length,
             maker.target_length,
             slots=_slots(config.model),
             latents=self.latents,
         )
+        return batch._replace(text_bytes=batch.text_bytes + maker.raw_length)
+
+    def _stage_after(self, first_step: int, rows: Sequence[int]) -> TrainingBatches:
+        config = self.config.at_step(first_step + 1)
+        makers = [self._checked_maker(config, text) for text in self.held_out.values()]
+        # Where languages differ in bytes per id, the fewest suit all.
+        maker = min(makers, key=lambda maker: maker.raw_length)
+        require_lengths(config.model, maker.input_length, maker.target_length)
+        return TrainingBatches(
+            self.corpora,
+            maker,
+            alignment(config.model),
+            config.seed,
+            config.train.batch_size,
+            rows,
+            config.data.temperature,
+            weights=config.data.weights,
+            first_step=first_step,
+            slots=_slots(config.model),
+            latents=self.latents,
+        )
+
+    def _batches_at(self, step: int) -> TrainingBatches:
+        return self._stages[self.config.train.stage_of(step)]
+
+    def _log_shares(self) -> None:
+        batches, settings = self._stages[-1], corpus_settings(self.config.data)
+        epochs = batches.epochs(self.config.train.steps)
+        for name, corpus in self.corpora.items():
+            if isinstance(corpus, StreamedCorpus):
+                stored = tqdm.format_sizeof(sum(shard.size for shard in corpus.shards), "B")
+                how = f"streamed from {len(corpus.shards):,} shard(s) of {stored} in all"
+            else:
+                how = f"{epochs[name]:.3g} epochs"
+            title = f"{name} ({settings[name].path})" if name else settings[name].path
+            log.info("%s: %.3g%% of the rows, %s", title, 100 * batches.shares[name], how)
 
     def _checked_maker(self, config: RunConfig, held_out: FlatCorpus) -> ExampleMaker:
         maker = self.example_maker(config, held_out)
