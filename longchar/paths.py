@@ -1,8 +1,9 @@
 """Local paths, `gs://` paths and the Hugging Face hub's data sets behind pathlib's interface."""
 
+import functools
 import os
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from longchar.errors import UserError
 
@@ -14,12 +15,22 @@ def to_path(text: str | os.PathLike[str]) -> Path:
         return Path(text).expanduser()
     if not text.startswith(("gs://", _HUB)):
         raise UserError(f"{text} is not a local path, and starts with neither gs:// nor {_HUB}")
+    if text.startswith(_HUB):
+        return _hub_root().with_segments(text)
     from upath import UPath
 
-    if text.startswith(_HUB):
-        return cast(Path, UPath(text))
     # Orbax and other hosts write behind this client's back.
     return cast(Path, UPath(text, use_listings_cache=False))
+
+
+@functools.cache
+def _hub_root() -> Any:
+    """Paths made from it share one client. Each thread would otherwise copy all the listings."""
+    from upath import UPath
+
+    root = UPath(_HUB)
+    _ = root.fs  # It is made on first use, and passed on only after that.
+    return root
 
 
 def to_output_path(text: str | os.PathLike[str]) -> Path:
