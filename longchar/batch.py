@@ -26,7 +26,8 @@ class Example(NamedTuple):
     A decoder learns `targets`. Masked tokens and tags are targets too, which stand at
     `target_positions` of the input. A head for whole texts learns `label`. In a mixture of tasks,
     `head_offset` is the first of the head's outputs that are this example's. `borders` are for a
-    front end that chooses its own, and are 0 at an id that starts nothing.
+    front end that chooses its own, and are 0 at an id that starts nothing. `notes` are what it
+    has already worked out about the text after each border.
     """
 
     inputs: Int[np.ndarray, "input"]
@@ -37,6 +38,7 @@ class Example(NamedTuple):
     global_positions: Sequence[int] = (0,)
     target_positions: Int[np.ndarray, "target"] | None = None
     borders: Int[np.ndarray, "input"] | None = None
+    notes: Float[np.ndarray, "borders note"] | None = None
 
     @property
     def size(self) -> int:
@@ -51,7 +53,7 @@ class Batch(NamedTuple):
 
     -1 marks an empty row's `head_offsets`, an unused slot, and a target without an anchor. An
     objective may set `anchors`, which point each target at a position of the input. With `room`,
-    the front end keeps to `borders`, and does not look for its own.
+    the front end keeps to `borders`, and does not look for its own. `notes` stand at the borders.
     """
 
     inputs: Int[Any, "batch input"]
@@ -66,6 +68,7 @@ class Batch(NamedTuple):
     borders: Int[Any, "batch input"]
     anchors: Int[Any, "batch target"] | None = None
     room: Room | None = None
+    notes: Float[Any, "batch input note"] | None = None
 
 
 def pack(
@@ -77,6 +80,7 @@ def pack(
     slots: int = 1,
     label_size: int = 1,
     latents: int = 0,
+    note_size: int = 0,
 ) -> Batch:
     """Lays out each row's examples, with every input starting on a multiple of `alignment`.
 
@@ -96,6 +100,7 @@ def pack(
         target_positions=np.zeros(targets_shape, np.int32),
         borders=np.zeros(inputs_shape, np.int8),
         room=Room(latents) if latents else None,
+        notes=np.zeros((*inputs_shape, note_size), np.float32) if note_size else None,
     )
     for row, examples in enumerate(rows):
         if latents and (needed := sum(example.size for example in examples)) > latents:
@@ -112,6 +117,8 @@ def pack(
             global_positions += [input_at + at for at in example.global_positions]
             if example.borders is not None:
                 batch.borders[row, inputs] = example.borders
+                if batch.notes is not None:
+                    batch.notes[row, input_at + np.flatnonzero(example.borders)] = example.notes
             if len(example.label):
                 batch.labels[row, : len(example.label)] = example.label
             if example.target_positions is not None:

@@ -51,7 +51,7 @@ def grouped_batches(
             length = round_up(longest, max(length // 8, 8))
         latents = length if has_borders else 0
         if has_borders:
-            length = padded_ids(model, members, latents)
+            length = padded_ids(model, max(len(example.inputs) for example in members), latents)
         target_length = min(longest_target, length)
         if model.has_decoder:
             target_length = _power_of_two(max(_SHORTEST_TARGET, *(len(e.targets) for e in members)))

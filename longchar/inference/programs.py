@@ -53,12 +53,18 @@ def borders(bound: Transformer, batch: Batch, keys: Array) -> Int[Array, "batch 
     return bound.front_end.borders(batch.inputs, batch.input_segments).astype(jnp.int8)
 
 
+def notes(bound: Transformer, batch: Batch, keys: Array) -> Float[Array, "batch borders note"]:
+    assert batch.room
+    ids, segments = batch.inputs, batch.input_segments
+    return bound.front_end.notes(ids, segments, bound.shared, batch.borders, batch.room.latents)
+
+
 def chunk_readings(bound: Transformer, batch: Batch, keys: Array) -> tuple[Array, Array]:
     """For each chunk of a byteified model, the likeliest subword and its probability."""
     assert batch.room
     count = batch.room.latents * bound.front_end.places(bound.config)
     chunked = cut(batch.inputs, batch.input_segments, batch.borders, count)
-    return bound.front_end.read(chunked, bound.shared.embed).by_context.best()
+    return bound.front_end.read(chunked, bound.shared.embed, batch.notes).by_context.best()
 
 
 def losses(bound: Transformer, batch: Batch, keys: Array) -> Float[Array, "batch target"]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +27,7 @@ TOKENS_PER_DEVICE = 8192
 # A compilation takes about as long as this many weights applied to one token.
 _COMPILATION_COST = 1e12
 _COMPILATION_COST_ON_ACCELERATOR = 1e15
-_BORDER_ROW = 1024
+_IDS_IN_A_ROW, _BORDERS_IN_A_ROW = 1024, 256
 # Up to here, an accelerator pads to a power of two.
 _COARSE_LENGTHS = 16384
 
@@ -68,14 +68,13 @@ class Runner:
         for example in examples:
             lengths = len(example.inputs), len(example.targets) + decoded
             require_lengths(self.config, *lengths, example.size)
-        examples, slots = with_global_slots(self.config, examples)
+        examples, slots = with_global_slots(self.config, self._with_notes(examples))
         label_size = max((len(example.label) for example in examples), default=0) or 1
         batches = self._batches(examples, copies, decoded)
-        rows, sizes = (
-            [[example] for example in examples],
-            {"slots": slots, "label_size": label_size},
-        )
-        return self._run(program, options, rows, batches, seed, **sizes)
+        sizes = {"slots": slots, "label_size": label_size}
+        if examples and examples[0].notes is not None:
+            sizes["note_size"] = examples[0].notes.shape[1]
+        return self._run(program, options, [[one] for one in examples], batches, seed, **sizes)
 
     def with_borders(self, examples: Sequence[Example]) -> list[Example]:
         """The examples with their borders, if the front end finds its own."""
@@ -85,25 +84,33 @@ class Runner:
         lacking = [index for index, example in enumerate(done) if example.borders is None]
         for index in lacking:
             require_lengths(self.config, len(done[index].inputs))
-        # Short texts share rows of one length, which saves both padding and compilations.
-        rows: list[list[int]] = []
-        lengths, room = [], 0
-        for index in sorted(lacking, key=lambda index: len(done[index].inputs)):
-            if (size := len(done[index].inputs)) > room:
-                rows.append([])
-                lengths.append(room := max(_BORDER_ROW, 1 << (size - 1).bit_length()))
-            rows[-1].append(index)
-            room -= size
-        batches = []
-        for length in sorted(set(lengths)):
-            indices = np.flatnonzero(np.equal(lengths, length)).astype(np.int32)
-            size = self._batch_size(len(indices), length)
-            batches += [Shaped(part, length, 0) for part in _in_batches(indices, size)]
+        sizes = {index: len(done[index].inputs) for index in lacking}
+        rows, groups = _packed(sizes, _IDS_IN_A_ROW)
         packed = [[Example(done[index].inputs) for index in row] for row in rows]
-        for row, found in zip(rows, self._run(programs.borders, (), packed, batches), strict=True):
-            ends = np.cumsum([len(done[index].inputs) for index in row])
-            for index, borders in zip(row, np.split(found, ends), strict=False):
-                done[index] = done[index]._replace(borders=borders)
+        batches = [
+            Shaped(part, room, 0)
+            for room, group in groups.items()
+            for part in _in_batches(group, self._batch_size(len(group), room))
+        ]
+        results = self._run(programs.borders, (), packed, batches)
+        for index, borders in _unpacked(rows, sizes, results):
+            done[index] = done[index]._replace(borders=borders)
+        return done
+
+    def _with_notes(self, examples: Sequence[Example]) -> list[Example]:
+        done = list(examples)
+        if not finds_borders(self.config):
+            return done
+        bare = [Example(example.inputs, borders=example.borders) for example in done]
+        sizes = {at: int(np.count_nonzero(np.asarray(one.borders))) for at, one in enumerate(bare)}
+        rows, groups = _packed(sizes, _BORDERS_IN_A_ROW)
+        packed, batches = [[bare[index] for index in row] for row in rows], list[Shaped]()
+        for room, group in groups.items():
+            longest = max(sum(len(example.inputs) for example in packed[row]) for row in group)
+            ids, size = padded_ids(self.config, longest, room), self._batch_size(len(group), room)
+            batches += [Shaped(part, ids, 0, room) for part in _in_batches(group, size)]
+        for index, notes in _unpacked(rows, sizes, self._run(programs.notes, (), packed, batches)):
+            done[index] = done[index]._replace(notes=notes)
         return done
 
     def _run(
@@ -162,7 +169,8 @@ class Runner:
             taken, left = np.split(left, [round_up(count, size)])
             ids, latents = length, 0
             if finds_borders(self.config):
-                ids, latents = padded_ids(self.config, [examples[i] for i in taken], length), length
+                longest = max(len(examples[index].inputs) for index in taken)
+                ids, latents = padded_ids(self.config, longest, length), length
             # Neighbours in the caller's order tend to finish decoding together.
             for part in _in_batches(np.sort(taken), size):
                 yield Shaped(part, ids, target_length, latents)
@@ -194,6 +202,27 @@ def _padded(length: int, smallest: int = 32) -> int:
     if on_cpu() or length > _COARSE_LENGTHS:
         return bucket(length, smallest)
     return max(smallest, 1 << max(length - 1, 0).bit_length())
+
+
+def _packed(sizes: Mapping[int, int], least: int) -> tuple[list[list[int]], dict[int, np.ndarray]]:
+    """Rows of indices, and the rows of each length. Sharing rows saves padding and compilations."""
+    rows: list[list[int]] = []
+    lengths, room = [], 0
+    for index, size in sorted(sizes.items(), key=lambda item: item[1]):
+        if size > room or not rows:
+            rows.append([])
+            lengths.append(room := max(least, 1 << (size - 1).bit_length()))
+        rows[-1].append(index)
+        room -= size
+    groups = {n: np.flatnonzero(np.equal(lengths, n)).astype(np.int32) for n in sorted({*lengths})}
+    return rows, groups
+
+
+def _unpacked(
+    rows: Sequence[Sequence[int]], sizes: Mapping[int, int], results: Sequence[np.ndarray]
+) -> Iterator[tuple[int, np.ndarray]]:
+    for row, result in zip(rows, results, strict=True):
+        yield from zip(row, np.split(result, np.cumsum([sizes[at] for at in row])), strict=False)
 
 
 def _in_batches(indices: np.ndarray, size: int) -> np.ndarray:

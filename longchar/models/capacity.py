@@ -16,10 +16,10 @@ def latent_count(config: ModelConfig, example: Example) -> int:
     return max_latents(config, example.size)
 
 
-def padded_ids(config: ModelConfig, examples: Sequence[Example], latents: int) -> int:
+def padded_ids(config: ModelConfig, longest: int, latents: int) -> int:
     """For examples with borders. Ids cost little, so one length serves most rows of that room."""
     length = 2 * latents * front_end_of(config).ids_per_latent(config)
-    while any(len(example.inputs) > length for example in examples):
+    while longest > length:
         length *= 2
     return length
 

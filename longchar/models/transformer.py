@@ -169,7 +169,9 @@ class Transformer(nn.Module):
         ids = self._previous(batch.inputs, segments) if config.is_causal else batch.inputs
         if batch.room:
             count = batch.room.latents
-            latents = module.between_borders(ids, segments, self.shared, batch.borders, count)
+            latents = module.between_borders(
+                ids, segments, self.shared, batch.borders, count, batch.notes
+            )
         else:
             count = module.max_latents(config, ids.shape[1])
             latents = module(ids, segments, self.shared)

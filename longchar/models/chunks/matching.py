@@ -53,6 +53,11 @@ class Ranking(NamedTuple):
         subwords = jnp.take_along_axis(self.subwords, at, -1)[..., 0]
         return subwords, jnp.exp(self.log_probabilities.max(-1))
 
+    def mixture(
+        self, embeddings: Float[Array, "batch chunks candidates width"]
+    ) -> Float[Array, "batch chunks width"]:
+        return _mixed(jnp.exp(self.log_probabilities), embeddings)
+
 
 class Reading(NamedTuple):
     """`vectors` mix the embeddings of the subwords `by_context`."""
@@ -164,8 +169,7 @@ class Matcher(nn.Module):
         scores += jnp.einsum("bcw,bckw->bck", query, keys) * scales
         scores += self._scores("context", facts, Linear(_HIDDEN, name="to_facts")(x))
         by_context = _ranking(subwords, scores)
-        vectors = _mixed(jnp.exp(by_context.log_probabilities), embeddings)
-        return Reading(by_spelling, by_context, vectors)
+        return Reading(by_spelling, by_context, by_context.mixture(embeddings))
 
     def _scores(self, name: str, facts: Array, chunk: Float[Array, "batch chunks hidden"]) -> Array:
         hidden = relu(Linear(_HIDDEN, name=f"{name}_facts")(facts) + chunk[:, :, None])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from longchar.errors import UserError
@@ -98,9 +99,24 @@ class BorderFrontEnd(FrontEnd):
     def borders(self, ids: Ids, segments: Ids) -> Ids:
         """As in `Example.borders`. Every segment starts a latent."""
 
+    def notes(
+        self, ids: Ids, segments: Ids, shared: SharedEmbeddings, borders: Ids, count: int
+    ) -> Float[Array, "batch count note"]:
+        """The costly part of `between_borders`, as a few numbers for each of a row's borders.
+
+        Inference works them out first, on packed rows, and so compiles that part only once.
+        """
+        return jnp.zeros((len(ids), count, 0))
+
     @abc.abstractmethod
     def between_borders(
-        self, ids: Ids, segments: Ids, shared: SharedEmbeddings, borders: Ids, latents: int
+        self,
+        ids: Ids,
+        segments: Ids,
+        shared: SharedEmbeddings,
+        borders: Ids,
+        latents: int,
+        notes: Float[Array, "batch length note"] | None = None,
     ) -> Latents: ...
 
     def __call__(self, ids: Ids, segments: Ids, shared: SharedEmbeddings) -> Latents:

@@ -12,7 +12,7 @@ from longchar.models.chunks import borders as lattice
 from longchar.models.chunks.blocks import ByBlock, find_blocks
 from longchar.models.chunks.borders import BlockScores
 from longchar.models.chunks.lexicon import LONGEST_CHUNK, Lexicon, exact_terms, scrambled
-from longchar.models.chunks.matching import Matcher, Reading
+from longchar.models.chunks.matching import Matcher, Ranking, Reading
 from longchar.models.chunks.merging import Merger, second_starts
 from longchar.models.chunks.verbatim import Flags, find_verbatim
 from longchar.models.config import ModelConfig
@@ -27,12 +27,15 @@ _MOST_BYTES_PER_CHUNK = 6
 # A border's other bits: its chunk is the second of a latent, or must be read as it stands.
 _NEW_PART, _VERBATIM = 2, 4
 
+Notes = Float[Array, "batch length note"]
+
 
 class Chunked(NamedTuple):
     """A row's chunks in order, with empty ones after them."""
 
     spellings: Int[Array, "batch chunks longest"]
     segments: Int[Array, "batch chunks"]
+    first_ids: Int[Array, "batch chunks"]
     last_ids: Int[Array, "batch chunks"]
     is_verbatim: Bool[Array, "batch chunks"]
 
@@ -81,24 +84,43 @@ class Chunks(BorderFrontEnd):
             borders = jnp.where(is_second, _NEW_PART, borders)
         return jnp.where(segments != 0, borders, 0)
 
+    def notes(
+        self, ids: Ids, segments: Ids, shared: SharedEmbeddings, borders: Ids, count: int
+    ) -> Float[Array, "batch count note"]:
+        """Each chunk's finalists, and then their log probabilities."""
+        ranking = self.read(cut(ids, segments, borders, count), shared.embed).by_context
+        return jnp.concatenate(ranking, -1, jnp.float32)
+
     def between_borders(
-        self, ids: Ids, segments: Ids, shared: SharedEmbeddings, borders: Ids, latents: int
+        self,
+        ids: Ids,
+        segments: Ids,
+        shared: SharedEmbeddings,
+        borders: Ids,
+        latents: int,
+        notes: Notes | None = None,
     ) -> Latents:
         chunked = cut(ids, segments, borders, latents * self.places(self.config))
-        vectors = self.read(chunked, shared.embed).vectors
+        vectors = self.read(chunked, shared.embed, notes).vectors
         latent_of_id = (jnp.cumsum(borders & NEW_LATENT, axis=1) - 1).clip(0)
         if not self.config.merge:
             return Latents(vectors, chunked.segments, latent_of_id)
         return self.merged(vectors, chunked, latent_of_id, latents)
 
-    def read(self, chunked: Chunked, embed: Embed) -> Reading:
+    def read(self, chunked: Chunked, embed: Embed, notes: Notes | None = None) -> Reading:
         def embeddings(subwords: Array) -> Float[Array, "batch chunks candidates width"]:
             flat = jax.lax.collapse(subwords, 1)
             return embed(flat, jnp.ones_like(flat)).reshape(*subwords.shape, -1)
 
-        reading = self.matcher(
-            self.lexicon, chunked.spellings, chunked.segments, chunked.is_verbatim, embeddings
-        )
+        if notes is None:
+            reading = self.matcher(
+                self.lexicon, chunked.spellings, chunked.segments, chunked.is_verbatim, embeddings
+            )
+        else:
+            own_notes = jnp.take_along_axis(notes, chunked.first_ids[..., None], 1)
+            finalists, scores = jnp.split(own_notes, 2, -1)
+            ranking = Ranking(finalists.astype(jnp.int32), scores)
+            reading = Reading(ranking, ranking, ranking.mixture(embeddings(ranking.subwords)))
         subwords, log_probabilities = reading.by_context
         unknown = jnp.exp(log_probabilities).sum(-1, where=subwords == self.lexicon.unknown)
         keys = exact_terms(chunked.spellings).sum(-1)
@@ -138,9 +160,9 @@ def cut(ids: Ids, segments: Ids, borders: Ids, count: int) -> Chunked:
     )
     is_own = (owners == jnp.arange(count)[:, None]) & (positions.reshape(owners.shape) >= 0)
     own_segments = jnp.where(last >= 0, jnp.take_along_axis(segments, last.clip(0), 1), 0)
-    first = last + 1 - is_own.sum(-1)
+    first = (last + 1 - is_own.sum(-1)).clip(0)
     is_verbatim = jnp.take_along_axis(borders, first, 1, mode="clip") & _VERBATIM != 0
-    return Chunked(jnp.where(is_own, spellings, 0), own_segments, last.clip(0), is_verbatim)
+    return Chunked(jnp.where(is_own, spellings, 0), own_segments, first, last.clip(0), is_verbatim)
 
 
 def last_of_each(groups: Ids, count: int) -> Int[Array, "batch count"]:
