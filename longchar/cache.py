@@ -20,7 +20,8 @@ def prune_cache(root: Path) -> None:
     """Removes what has not been used for `UNUSED_DAYS`."""
     oldest = time.time() - UNUSED_DAYS * 24 * 3600
     # Only longchar's own names, since the cache may be a folder with other things in it.
-    for pattern in "compiled/*-cache", "compiled/*-atime", "corpora/" + "[0-9a-f]" * 32 + "*":
+    digest = "[0-9a-f]" * 32
+    for pattern in "compiled/*-cache", "compiled/*-atime", f"corpora/{digest}*", f"locks/{digest}":
         for entry in root.glob(pattern):
             with contextlib.suppress(OSError):  # Another process may be pruning too.
                 facts = entry.stat()

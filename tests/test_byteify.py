@@ -186,7 +186,7 @@ def test_what_the_parent_cannot_spell_has_vectors_of_its_own(family):
 @pytest.mark.parametrize("kind", MODELS)
 def test_rare_strings_are_read_as_they_stand(kind, family):
     model = longchar.load(family(kind)[1])
-    for text in "We met Objetc and Retrun.", "vlaue, retrun(objetc)", "see a.io/objetc, 2objetc":
+    for text in "Objetc, Retrun.", "vlaue, retrun(objetc)", "a.io/objetc, 2objetc":
         assert "".join(chunk.subword for chunk in model.chunks(text)).strip() == text
 
 

@@ -145,7 +145,8 @@ def test_a_full_disk_is_named_and_nothing_is_left(run, pretrained, tmp_path, com
     environment = {"JAX_ENABLE_COMPILATION_CACHE": "false", "LONGCHAR_CACHE": str(tmp_path)}
     process = start_python("-c", script, command, *flags[command], **environment)
     assert re.search(f"error: cannot write {tmp_path}/(out|corpora)", finished(process, 1).stderr)
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["new.txt"]
+    left = [path for path in tmp_path.rglob("*") if path.is_file() and path.parent.name != "locks"]
+    assert left == [tmp_path / "new.txt"]
 
 
 def test_the_drafts_of_a_killed_command_go_with_the_next_write(tmp_path):

@@ -113,6 +113,7 @@ def test_collectives_in_loops_count_each_time():
     program = """%body (x: f32[2]) -> f32[2] {
   %a = (f32[2,3]{1,0}, bf16[4]{0}) all-reduce(%x, %y), replica_groups={{0,1}}, to_apply=%add
   %b = f32[9]{0} all-reduce(%x), replica_groups={{0},{1}}, to_apply=%add
+  %c = f32[9]{0} all-gather(%x), replica_groups=mesh['data'=1,'fsdp'=2] {'data'}, dimensions={0}
 }
 ENTRY %main (x: f32[2]) -> f32[2] {
   %w = f32[2] while(%x), condition=%c, body=%body, backend_config={"known_trip_count":{"n":"5"}}

@@ -55,7 +55,7 @@ def _cached(source: object, version: object, documents: Callable[[], Documents])
     # Of the processes that share this cache, one does the work.
     with (
         activity("waiting for another process to index"),
-        file_lock(folder.with_name(family), True),
+        file_lock(cache_folder("locks") / family, True),
     ):
         if (corpus := _open(folder)) is not None:
             os.utime(folder)  # In use, so not to be pruned.

@@ -57,4 +57,7 @@ def _bytes(shapes: str) -> int:
 
 def _is_alone(line: str) -> bool:
     """Along a mesh axis of size 1, each group has a single device."""
+    if on_mesh := re.search(r"replica_groups=mesh\[(.*?)\].*?\{(.*?)\}", line):
+        sizes = dict(re.findall(r"('\w+')=(\d+)", on_mesh[1]))
+        return all(sizes.get(axis.strip()) == "1" for axis in on_mesh[2].split(","))
     return bool(re.search(r"replica_groups=(\{\{\d+\}|\[\d+,1\])", line))
