@@ -272,7 +272,7 @@ def test_tags_map_through_it_in_windows_of_what_the_positions_hold(family, tmp_p
     finetune(tmp_path / "run", init_from=family("bpe")[1], data__path=path, **settings)
     # It has fewer bytes than the limit, and more chunks than there are positions.
     long = tagged(200, 3)["text"]
-    model = longchar.load(tmp_path / "run")
+    model = longchar.load(tmp_path / "run", step=80)
     assert len(long) < model.config.data.input_length
     assert model.predict([long]) == [[{"start": 800, "end": 803, "label": "name"}]]
     with pytest.raises(UserError, match=r"positions is longer than .*max_positions=192"):

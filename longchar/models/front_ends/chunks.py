@@ -102,7 +102,7 @@ class Chunks(BorderFrontEnd):
     ) -> Latents:
         chunked = cut(ids, segments, borders, latents * self.places(self.config))
         vectors = self.read(chunked, shared.embed, notes).vectors
-        latent_of_id = (jnp.cumsum(borders & NEW_LATENT, axis=1) - 1).clip(0)
+        latent_of_id = (jnp.cumsum(borders & NEW_LATENT != 0, axis=1) - 1).clip(0)
         if not self.config.merge:
             return Latents(vectors, chunked.segments, latent_of_id)
         return self.merged(vectors, chunked, latent_of_id, latents)
