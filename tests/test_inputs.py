@@ -116,6 +116,9 @@ def test_a_model_learns_to_answer_from_past_the_first_window(tmp_path, head, ste
     ]
     settings = on_file(write_json_lines(tmp_path / "a.jsonl", records))
     settings |= {"data.target": "answer", "data.input_length": 96, "data.target_length": 8}
+    if head == "decoder":  # At a higher rate, it sometimes never learns to read its input.
+        settings |= {"optimizer.name": "muon", "optimizer.learning_rate": 0.003}
+        settings |= {"optimizer.embedding_factor": 10.0}
     train(settings | {"model.head": head, "train.steps": steps}, tmp_path / "run")
     row = read_metrics(tmp_path / "run")[-1]
     assert (row["eval/own/exact_match"], row["eval/own/truncated"]) == (100, 0)
