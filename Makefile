@@ -26,13 +26,13 @@ bench: install
 	  XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m benchmarks $(BENCH)
 
 # Nothing is installed where this Python already has what it takes, so no network is needed.
+READY := import importlib.util as u, longchar.training.loop; \
+  assert u.find_spec('libtpu') or u.find_spec('jax_plugins')
 check-accelerator:
 	@for python in $(BIN)/python $(PYTHON); do \
-	  if $$python -c "import importlib.util as u, longchar.training.loop; \
-	    assert u.find_spec('libtpu') or u.find_spec('jax_plugins')" 2>/dev/null; \
-	  then exec $$python -m benchmarks.accelerator; fi; \
+	  if $$python -c "$(READY)" 2>/dev/null; then exec $$python -m benchmarks.accelerator; fi; \
 	done; \
-	$(MAKE) install && $(BIN)/python -m pip install -q -e ".[$(ACCELERATOR)]" && \
+	$(PYTHON) -m venv $(VENV) && $(BIN)/python -m pip install -q -e ".[dev,$(ACCELERATOR)]" && \
 	$(BIN)/python -m benchmarks.accelerator
 
 $(VENV)/.installed: pyproject.toml requirements.txt
