@@ -269,6 +269,8 @@ def test_tags_map_through_it_in_windows_of_what_the_positions_hold(family, tmp_p
     rows = [tagged(before, after) for before in range(7) for after in range(7)]
     path = write_json_lines(tmp_path / "a.jsonl", rows)
     settings = {"train__steps": 80, "optimizer__learning_rate": 0.02, "data__target": "tags"}
+    # With nothing to learn from afar, what short texts teach holds in a long one.
+    settings |= {"model__radius": 1, "train__freeze": "chunks,encoder/positions"}
     finetune(tmp_path / "run", init_from=family("bpe")[1], data__path=path, **settings)
     # It has fewer bytes than the limit, and more chunks than there are positions.
     long = tagged(200, 3)["text"]
