@@ -69,8 +69,8 @@ def exchange(topic: str, text: str) -> list[str]:
     ]
 
 
-def announce_failure(host: int, cause: str) -> None:
-    _client().key_value_set(f"{_FAILURES}{host}", cause, allow_overwrite=True)
+def announce_failure(cause: str) -> None:
+    _client().key_value_set(f"{_FAILURES}{own_host()}", cause, allow_overwrite=True)
 
 
 def announced_failures() -> dict[int, str]:

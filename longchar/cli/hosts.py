@@ -74,7 +74,7 @@ def failing_together() -> Iterator[None]:
                 _leave(f"error: on host {host}: {cause}")
 
     def interrupted(number: int, frame: object) -> None:
-        cluster.announce_failure(cluster.own_host(), "interrupted by Ctrl-C")
+        cluster.announce_failure("interrupted by Ctrl-C")
         _leave("Interrupted", 128 + number)
 
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
@@ -90,7 +90,7 @@ def failing_together() -> Iterator[None]:
         message = str(error) if is_explained else traceback.format_exc().rstrip()
         with contextlib.suppress(Exception):  # The coordinator may be what has failed.
             cause = str(error).removeprefix("error: ") if is_explained else repr(error)[:500]
-            cluster.announce_failure(cluster.own_host(), cause)
+            cluster.announce_failure(cause)
         _leave(message)
 
 

@@ -67,9 +67,8 @@ def _remote_files(path: Any) -> Iterator[tuple[Path, int]]:
     with naming_read_failures(lambda: str(path)):
         for match, facts in path.fs.glob(path.path, detail=True).items():
             is_file = facts["type"] == "file"
-            for name, own in (
-                {match: facts} if is_file else path.fs.find(match, detail=True)
-            ).items():
+            found = {match: facts} if is_file else path.fs.find(match, detail=True)
+            for name, own in found.items():
                 below = name[len(match.rpartition("/")[0]) :]
                 if "/." not in below and not name.endswith("/"):
                     yield to_path(f"{path.protocol}://{name}"), own["size"]

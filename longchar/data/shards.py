@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from longchar.data.columnar import read_columnar_records
-from longchar.data.files import has_typed_records, is_json, read_chunks, read_json_records, text_in
+from longchar.data.files import is_columnar, is_json, read_chunks, read_json_records, text_in
 from longchar.data.listing import file_sizes, is_published, refuse_mixed_splits
 from longchar.data.tables import is_table, read_entries
 
@@ -49,7 +49,7 @@ def _pieces(path: Path, field: str, skip: int) -> Iterator[bytes]:
     texts: Iterator[str]
     if is_json(path):
         texts = (text_in(record, field, where) for where, record in read_json_records(path, skip))
-    elif has_typed_records(path):
+    elif is_columnar(path):
         records = read_columnar_records(path, field, skip)
         texts = (text_in(record, field, where, may_be_null=True) for where, record in records)
     elif is_table(path):

@@ -39,7 +39,7 @@ def plan(settings: Mapping[str, Any], device: Accelerator, utilization: float) -
     total = sum(f * (b - a) for f, a, b in zip(flops, borders, borders[1:], strict=False))
 
     (objective, batch), mesh = stages[-1], mesh_for(config)
-    trainer, compiled = compiled_step(objective, batch, mesh, backend)
+    trainer, compiled = _compiled_step(objective, batch, mesh, backend)
     memory, traffic = compiled.memory_analysis(), collectives_in(compiled.as_text())
     state, scratch = memory.argument_size_in_bytes, memory.temp_size_in_bytes
     verdict = "fits in" if state + scratch < device.memory else "may not fit in"
@@ -79,7 +79,7 @@ def plan(settings: Mapping[str, Any], device: Accelerator, utilization: float) -
     return report
 
 
-def compiled_step(
+def _compiled_step(
     objective: Objective, batch: Batch, mesh: Mesh, backend: str
 ) -> tuple[Trainer, Any]:
     with jax.set_mesh(mesh), standing_in_for(backend):
