@@ -11,7 +11,7 @@ def get_config() -> ConfigDict:
     # Short gaps want fine latents, and so little text cannot fill a large table.
     config.preset.update(downsample=2, ngram_rows=16384)
     config.data.update(path="builtin:python-docs", input_length=252, mean_span=3.0)
-    config.train.update(steps=1000, batch_size=16)
+    config.train.update(steps=1000, batch_size=16, next_byte_weight=0.5)
     config.optimizer.update(learning_rate=4e-3, warmup_steps=30)
     config.eval.update(every=250, max_examples=512)
     config.checkpoint.every = 250

@@ -26,6 +26,7 @@ class DataConfig(Settings):
     text_field: str = "text"
     noise_density: float = positive(0.15)
     mean_span: float = positive(20.0)
+    numbered_sentinels: bool = False
     stream: Literal["auto", "always", "never"] = "auto"
     languages: tuple[str, ...] = ()
     mixture: tuple[str, ...] = ()
@@ -107,12 +108,15 @@ class TrainConfig(Settings):
     log_every: int = positive(50)
     profile_step: int = 0
     stages: tuple[int, ...] = positive(())
+    span_warmup: float = 0.0
+    next_byte_weight: float = 0.0
     patience: int = 0
     freeze: tuple[str, ...] = ()
     freeze_layers: int = 0
 
     def check(self) -> None:
         self.require(self.stages == tuple(sorted(set(self.stages))), "stages must increase")
+        self.require(self.span_warmup <= 1, "span_warmup must be at most 1")
 
     def stage_of(self, step: int) -> int:
         return bisect.bisect_left(self.stages, step)
@@ -123,6 +127,7 @@ class OptimizerConfig(Settings):
     name: Literal["muon", "adamw", "adafactor"] = "muon"
     learning_rate: float = positive(3e-3)
     embedding_factor: float = positive(10.0)
+    transfer: bool = False
     schedule: Literal["linear", "cosine", "inverse_sqrt", "constant"] = "linear"
     warmup_steps: int = 100
     decay_fraction: float = positive(0.5)
@@ -200,7 +205,8 @@ def default_config(model: ModelConfig | None = None) -> ConfigDict:
     values = flatten_dict(dataclasses.asdict(RunConfig(model=model or ModelConfig())))
     # A reference keeps its type when it is set to None, so that a flag can still set it.
     config = ConfigDict(unflatten_dict({k: FieldReference(v) for k, v in values.items()}))
-    config.data.stream = None  # A run that is resumed goes on reading as it began.
+    # A run that is resumed goes on reading as it began.
+    config.data.update(stream=None, numbered_sentinels=None)
     config.preset = {key: FieldReference(value) for key, value in config.model.items()}
     for key in config.preset:
         config.model[key] = config.preset.get_oneway_ref(key)
@@ -210,7 +216,10 @@ def default_config(model: ModelConfig | None = None) -> ConfigDict:
 
 
 def with_sweep(config: ConfigDict) -> ConfigDict:
-    """Adds `config.sweep`, which has every key again, as an empty tuple of values to try."""
+    """Adds `config.sweep`, which has every key again, as an empty tuple of values to try.
+
+    `sweep.cases` is one more axis, for keys that change together: nested settings by name.
+    """
 
     def no_values(section: Mapping[str, Any]) -> dict[str, Any]:
         return {k: no_values(v) if isinstance(v, dict) else () for k, v in section.items()}
@@ -218,6 +227,7 @@ def with_sweep(config: ConfigDict) -> ConfigDict:
     with config.unlocked():
         axes = no_values(dataclasses.asdict(RunConfig()))
         config.sweep = ConfigDict(axes | {"one_at_a_time": False, "as_published": False})
+        config.sweep.cases = {}
     return config
 
 

@@ -1,5 +1,7 @@
 """The ids of byte models: padding, end and start of text, 256 bytes, then the sentinels."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
@@ -10,6 +12,7 @@ BOS = 2
 FIRST_BYTE = 3
 FIRST_SENTINEL = FIRST_BYTE + 256
 VOCAB_SIZE = 384
+SENTINELS = VOCAB_SIZE - FIRST_SENTINEL
 
 
 def encode(text: str) -> Int[np.ndarray, "length"]:
@@ -23,13 +26,13 @@ def decode(ids: Int[ArrayLike, "length"]) -> str:
     return (ids[is_byte(ids)] - FIRST_BYTE).astype(np.uint8).tobytes().decode(errors="replace")
 
 
-def is_byte(ids: Int[np.ndarray, "*shape"]) -> np.ndarray:
+def is_byte(ids: Any) -> Any:
     return (ids >= FIRST_BYTE) & (ids < FIRST_SENTINEL)
 
 
-def sentinels(count: int) -> Int[np.ndarray, "count"]:
-    """One id per span. They repeat after 125 spans, where their order still tells them apart."""
-    return FIRST_SENTINEL + np.arange(count, dtype=np.int32) % (VOCAB_SIZE - FIRST_SENTINEL)
+def sentinels(count: int, distinct: int = SENTINELS) -> Int[np.ndarray, "count"]:
+    """One id per span. They repeat after `distinct`, where their order still tells them apart."""
+    return FIRST_SENTINEL + np.arange(count, dtype=np.int32) % distinct
 
 
 def split_at_sentinels(ids: Int[np.ndarray, "length"]) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from longchar.atomic import write_atomically
-from longchar.config import RunConfig
+from longchar.config import DataConfig, RunConfig
 from longchar.errors import UserError
 
 FORMAT_VERSION = 2
@@ -29,7 +29,8 @@ def read_config(folder: Path) -> RunConfig:
         raise UserError(f"{path} is damaged, or was not written by longchar") from None
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}; upgrade longchar to read it")
-    config = RunConfig().updated(values)
+    # Before there was a key for it, sentinels were always numbered.
+    config = RunConfig(data=DataConfig(numbered_sentinels=True)).updated(values)
     if version == 1 and config.data.is_supervised:
         return _fine_tuned_in_format_1(config)
     if version == 1 and not config.data.path.startswith("tfds:"):

@@ -4,10 +4,10 @@ import argparse
 from typing import Any
 
 
-def add_config_argument(parser: argparse.ArgumentParser) -> None:
+def add_config_argument(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         "--config",
-        required=True,
+        required=required,
         metavar="CONFIG[:VARIANT]",
         help="a config file, or the name of a shipped one; change a key with --config.KEY=VALUE",
     )

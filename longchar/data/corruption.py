@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 import math
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,11 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from longchar.batch import Batch, Example, round_up
+from longchar.config import RunConfig
 from longchar.data.corpus import Text
 from longchar.mesh import keep_whole
 from longchar.models.config import ModelConfig
-from longchar.vocabulary import EOS, FIRST_BYTE, FIRST_SENTINEL, sentinels
+from longchar.vocabulary import EOS, FIRST_BYTE, FIRST_SENTINEL, SENTINELS, sentinels
 
 _END = np.int32(EOS).tobytes()
 
@@ -29,6 +31,28 @@ class SpanCorruption:
     density: float
     mean_span: float
     input_length: int
+    distinct_sentinels: int = SENTINELS
+    most_targets: int = 0
+
+    @classmethod
+    def of(cls, config: RunConfig) -> Self:
+        """A decoder that is pointed at its gap needs no number for it.
+
+        With one sentinel, the n-grams around every gap are the same few, and a longer text has no
+        id that training never showed.
+        """
+        model, data = config.model, config.data
+        is_numbered = data.numbered_sentinels or not (model.anchor or model.cross_radius)
+        distinct = SENTINELS if is_numbered else 1
+        return cls(data.noise_density, data.mean_span, data.input_length, distinct)
+
+    def with_span(self, mean_span: float) -> Self:
+        """With shorter spans, and as much less masked as keeps to the same lengths."""
+        noise = (self.target_length - 1) / (1 + 1 / mean_span)
+        density = noise / (self.input_length - 1 + noise - noise / mean_span)
+        return dataclasses.replace(
+            self, density=density, mean_span=mean_span, most_targets=self.target_length
+        )
 
     def counts(self, raw_length: int) -> tuple[int, int]:
         """Masked bytes and spans. A text of one byte or none is left whole."""
@@ -60,7 +84,7 @@ class SpanCorruption:
 
     @functools.cached_property
     def target_length(self) -> int:
-        return self.lengths(self.raw_length)[1]
+        return self.most_targets or self.lengths(self.raw_length)[1]
 
     def gap(self, alignment: int) -> int:
         # Enough for the EOS, the rounding and the alignment that another document usually adds.
@@ -87,7 +111,7 @@ class SpanCorruption:
         clean_before = _cuts(rng, 0, len(ids) - noise + 1, spans)
         noise_before = [0, *_cuts(rng, 1, noise, spans - 1), noise]
         # Slices of bytes are far cheaper than NumPy's calls, on arrays this short.
-        raw, marks, size = ids.tobytes(), _marks(spans), ids.itemsize
+        raw, marks, size = ids.tobytes(), _marks(spans, self.distinct_sentinels), ids.itemsize
         inputs: list[bytes] = []
         targets: list[bytes] = []
         done = 0
@@ -112,8 +136,8 @@ def _cuts(rng: np.random.Generator, low: int, high: int, count: int) -> list[int
 
 
 @functools.lru_cache(maxsize=1024)
-def _marks(spans: int) -> list[bytes]:
-    return [sentinel.tobytes() for sentinel in sentinels(spans)]
+def _marks(spans: int, distinct: int) -> list[bytes]:
+    return [sentinel.tobytes() for sentinel in sentinels(spans, distinct)]
 
 
 def _joined(parts: list[bytes]) -> Int[np.ndarray, "length"]:

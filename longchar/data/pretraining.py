@@ -1,6 +1,6 @@
 """From a corpus to training batches and held-out examples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -40,7 +40,7 @@ class TrainingBatches:
     """Item n holds the given rows of step n's global batch, and reading it reads no others.
 
     Each row comes from one corpus. Without `weights`, a corpus's share of the rows is its size to
-    the power 1/temperature.
+    the power 1/temperature. `maker_at` may give each step another maker, of the same lengths.
 
     Attributes:
       shares: of the rows, by corpus.
@@ -60,9 +60,11 @@ class TrainingBatches:
         first_step: int = 0,
         slots: int = 1,
         latents: int = 0,
+        maker_at: Callable[[int], ExampleMaker] | None = None,
     ) -> None:
         reading = Reading(maker.raw_length, maker.gap(alignment), seed, batch_size, first_step)
-        self._maker, self._alignment, self._reading = maker, alignment, reading
+        self._maker_at = maker_at or (lambda step: maker)
+        self._alignment, self._reading = alignment, reading
         self._rows, self._sizes = np.asarray(rows), {"slots": slots, "latents": latents}
         for name, corpus in corpora.items():
             if not corpus.size(reading):
@@ -81,7 +83,8 @@ class TrainingBatches:
         self._own_lanes = self._schedule.lanes_of(self._rows)
 
     def __getitem__(self, step: int) -> Batch:
-        maker, reading, own_step = self._maker, self._reading, step - self._reading.first_step
+        maker, reading = self._maker_at(step), self._reading
+        own_step = step - reading.first_step
         rows_before = self._schedule.rows_before(own_step).tolist()
         for lane in self._own_lanes:
             self._lanes[lane].lane.read_ahead(rows_before[lane])

@@ -1,7 +1,7 @@
 """Scores a saved model on tasks, or on raw text."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from longchar.checkpoints.provenance import (
     records_fingerprint,
 )
 from longchar.config import LANGUAGE, DataConfig, RunConfig
-from longchar.data.corpus import corpora_fingerprint
+from longchar.data.corpus import FlatCorpus, corpora_fingerprint
 from longchar.data.sources import open_held_out
 from longchar.errors import UserError
 from longchar.inference.model import Model
@@ -82,12 +82,24 @@ def _require_same(run: Path, name: str, fingerprint: str, flag: str) -> None:
 
 def score_text(model: Model, text: str | None, run: Path) -> Scores:
     """The pre-training objective on `text`, or else on the run's own held-out text."""
+    objective, texts = text_to_score(model, text, run)
+    limit = None if objective.scores_all_text else model.config.eval.max_examples
+    return {_objective_name(model.config): objective.scores_by_corpus(model, texts, limit)}
+
+
+def _objective_name(config: RunConfig) -> str:
+    """A fine-tuned model has the objective that its head allows."""
+    return objective_name(RunConfig(model=config.model) if config.data.is_supervised else config)
+
+
+def text_to_score(
+    model: Model, text: str | None, run: Path
+) -> tuple[TextObjective, Mapping[str, FlatCorpus]]:
     config = model.config
     data = config.data
     if not (text or data.path or data.mixture):
         raise UserError("say what to score: --tasks, or --text for the pre-training objective")
-    # A fine-tuned model has the objective that its head allows.
-    name = objective_name(RunConfig(model=config.model) if data.is_supervised else config)
+    name = _objective_name(config)
     if not isinstance(objective := OBJECTIVES[name](config, model.tokenizer), TextObjective):
         raise UserError(f"the objective {name} scores no raw text; give --tasks")
     if text:
@@ -98,5 +110,4 @@ def score_text(model: Model, text: str | None, run: Path) -> Scores:
     texts = open_held_out(data)
     if not text:
         _require_same(run, HELD_OUT_TEXT, corpora_fingerprint(texts.values()), "--text")
-    limit = None if objective.scores_all_text else config.eval.max_examples
-    return {name: objective.scores_by_corpus(model, texts, limit)}
+    return objective, texts

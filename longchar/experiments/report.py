@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from longchar.experiments.results import FolderResults, Setting
+from longchar.experiments.results import SPEED, FolderResults, Setting
 from longchar.experiments.tables import Table
 from longchar.inference.prediction import TRUNCATED_SHARE
 from longchar.tasks.catalog import GROUPS, TASKS
@@ -15,19 +15,34 @@ _SMALL_TASKS = ("rte", "wnli")
 
 
 def report_table(folders: Sequence[FolderResults], every_setting: bool = False) -> Table:
-    rows, notes = (
-        [],
-        ["Dev scores at each run's best step. std is the sample deviation over seeds."],
-    )
+    rows, left_out_notes, has_tasks = [], [], False
     for gathered in folders:
         folder = {"folder": str(gathered.folder)} if len(folders) > 1 else {}
         for task, settings in gathered.tasks.items():
+            if not settings[0].results[0].config.data.is_supervised:
+                rows += [folder | _pretraining_row(task, setting) for setting in settings]
+                continue
+            has_tasks = True
             for setting in settings if every_setting else settings[:1]:
                 rows += [folder | row for row in _task_rows(task, setting)]
         rows += [folder | row for row in _average_rows(gathered)]
         if left_out := [str(run.relative_to(gathered.folder)) for run in gathered.unfinished]:
-            notes.append(f"Unfinished or failed, and left out: {', '.join(left_out)}.")
-    return Table(rows, notes)
+            left_out_notes.append(f"Unfinished or failed, and left out: {', '.join(left_out)}.")
+    scores = "Dev scores at each run's best step." if has_tasks else "Scores at the last step."
+    notes = [f"{scores} std is the sample deviation over seeds.", *left_out_notes]
+    return Table(rows, notes, decimals=2 if has_tasks else 3)
+
+
+def _pretraining_row(task: str, setting: Setting) -> dict[str, Any]:
+    row: dict[str, Any] = {"task": task, "setting": setting.name, "seeds": len(setting.results)}
+    for metric in setting.results[0].scores:
+        values = [result.scores[metric] for result in setting.results if metric in result.scores]
+        summary = _mean_and_spread(values)
+        if metric == SPEED:
+            row[metric] = round(summary["mean"])
+        else:
+            row |= {metric: summary["mean"], f"{metric} std": summary["std"]}
+    return row
 
 
 def _task_rows(task: str, setting: Setting) -> Iterator[dict[str, Any]]:

@@ -27,7 +27,7 @@ from longchar.checkpoints.store import saved_steps
 from longchar.checkpoints.tasks_file import read_task_facts
 from longchar.config import RunConfig
 from longchar.errors import UserError
-from longchar.experiments.sweep import ERROR_FILE
+from longchar.experiments.sweep import ERROR_FILE, case_of
 from longchar.inference.prediction import COUNTS, truncated_share
 from longchar.tasks.catalog import TASKS
 from longchar.tasks.metrics import mean_score
@@ -43,7 +43,7 @@ _NOT_A_SETTING = (
     "checkpoint.",
     "mesh.",
 )
-_SPEED = "train/bytes_per_second"
+SPEED = "bytes_per_second"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Result:
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """The runs of one setting. Its `name` gives the keys in which the task's runs differ."""
+    """The runs of one setting, named by their case and by the keys in which a task's differ."""
 
     name: str
     results: list[Result]
@@ -153,8 +153,8 @@ def _read_results(folder: Path) -> list[Result]:
     if not config.data.is_supervised:
         keys = [key for key in rows[-1] if key.startswith("eval/") and "examples" not in key]
         scores = {key.removeprefix("eval/"): rows[-1][key] for key in keys}
-        if speeds := [row[_SPEED] for row in rows if _SPEED in row]:
-            scores["bytes_per_second"] = statistics.median(speeds)
+        if speeds := [row[f"train/{SPEED}"] for row in rows if f"train/{SPEED}" in row]:
+            scores[SPEED] = statistics.median(speeds)
         name = objective_name(config)
         return [Result(folder, config, name, scores, _curve(rows, keys[:1]), {}, fingerprints)]
     best, facts, results = best_row(rows) or {}, read_task_facts(folder), []
@@ -193,17 +193,20 @@ def _settings(results: list[Result]) -> list[Setting]:
             configs, _told_apart([c[key] for c in configs], marks), strict=True
         ):
             config[key] = value
+    # A case's name stands for the keys that only cases vary.
+    cases = [case_of(result.folder) for result in results]
     varied = [
         key
         for key in configs[0]
-        if not key.startswith(_NOT_A_SETTING) and len({config[key] for config in configs}) > 1
+        if not key.startswith(_NOT_A_SETTING)
+        and len({(case, c[key]) for case, c in zip(cases, configs, strict=True)}) > len({*cases})
     ]
     # In an ablation, a setting is named by its one change.
     usual = {key: statistics.mode(c[key] for c in configs) for key in varied if len(varied) > 3}
     groups = collections.defaultdict(list)
-    for result, config in zip(results, configs, strict=True):
+    for result, case, config in zip(results, cases, configs, strict=True):
         shown = (key for key in varied if key not in usual or config[key] != usual[key])
-        name = ", ".join(f"{key}={config[key]}" for key in shown)
+        name = ", ".join(filter(None, [case, *(f"{key}={config[key]}" for key in shown)]))
         groups[name or ("base" if usual else "")].append(result)
     settings = (Setting(*group) for group in groups.items())
     # A setting that only evaluates the task has its selection_score from another, and comes last.

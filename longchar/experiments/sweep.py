@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 FINISHED_FILE = "finished.json"
 ERROR_FILE = "error.txt"
+CASE = "case"
 _RATE = "optimizer.learning_rate"
 
 
@@ -37,20 +38,25 @@ def expand(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     With `sweep.as_published`, the parent's recipe gives the rates and the unset keys.
     """
     base = flatten_dict({k: v for k, v in settings.items() if k != "sweep"}, sep=".")
-    axes = {k: v for k, v in flatten_dict(settings.get("sweep", {}), sep=".").items() if v}
+    sweep = dict(settings.get("sweep", {}))
+    cases = {name: flatten_dict(case, sep=".") for name, case in sweep.pop("cases", {}).items()}
+    axes = {k: v for k, v in (flatten_dict(sweep, sep=".") | {CASE: tuple(cases)}).items() if v}
     one_at_a_time, as_published = axes.pop("one_at_a_time", False), axes.pop("as_published", False)
     if not axes and not as_published:
         raise UserError("the config has nothing in `sweep`; run it with `longchar train`")
+    sources = [(base | case).get("init_from") for case in [{}, *cases.values()]]
     parents = {
         source: open_parent(source).config if source else None
-        for source in [base.get("init_from"), *axes.get("init_from", ())]
+        for source in [*sources, *axes.get("init_from", ())]
     }
     cells = {}
     for source, parent in parents.items():
         recipe = recipe_for(parent)
         rates = {_RATE: recipe.rates} if as_published and not base.get(_RATE) else {}
         for chosen in _grid(rates | axes, one_at_a_time):
-            if (flat := base | chosen).get("init_from") != source:
+            flat = base | cases.get(chosen.get(CASE), {}) | chosen
+            flat.pop(CASE, None)
+            if flat.get("init_from") != source:
                 continue
             if as_published:
                 flat |= {k: v for k, v in recipe.sweep_settings.items() if flat.get(k) is None}
@@ -76,6 +82,12 @@ def _grid(axes: Mapping[str, Sequence[Any]], one_at_a_time: bool) -> Iterator[di
     require_within(SWEEP_CELLS, count, "the number of cells")
     for change, *values in itertools.product(changes, *crossed.values()):
         yield change | dict(zip(crossed, values, strict=True))
+
+
+def case_of(run: Path) -> str:
+    """The name in `sweep.cases` of the cell in this folder, if it has one."""
+    names = [part.removeprefix(f"{CASE}=") for part in run.parts if part.startswith(f"{CASE}=")]
+    return urllib.parse.unquote(names[-1]) if names else ""
 
 
 def _folder_name(key: str, value: Any) -> str:

@@ -21,6 +21,7 @@ class Table:
 
     rows: Sequence[dict[str, Any]]
     notes: Sequence[str] = ()
+    decimals: int = 2
 
     def markdown(self) -> str:
         cells = self._cells(_escape_markdown)
@@ -47,9 +48,9 @@ class Table:
         def show(value: Any) -> str:
             if isinstance(value, str):
                 return escape(printable(value))
-            return (
-                "" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
-            )
+            if isinstance(value, float):
+                return f"{value:.{self.decimals}f}"
+            return "" if value is None else str(value)
 
         names = dict.fromkeys(name for row in self.rows for name in row)
         columns = [name for name in names if any(show(row.get(name)) for row in self.rows)]

@@ -9,12 +9,11 @@ from jaxtyping import Array, Bool, Int
 
 from longchar import vocabulary
 from longchar.batch import Batch, Example
-from longchar.config import DataConfig
 from longchar.data.corruption import SpanCorruption, gap_positions
 from longchar.inference import programs
 from longchar.models import decoding
 from longchar.models.transformer import Transformer
-from longchar.vocabulary import EOS, FIRST_BYTE, FIRST_SENTINEL, VOCAB_SIZE
+from longchar.vocabulary import EOS, FIRST_BYTE, FIRST_SENTINEL, SENTINELS
 
 # UTF-8 as an automaton. For each state: a range of bytes, and the state that they lead to.
 _UTF8 = {
@@ -32,19 +31,17 @@ _UTF8 = {
     7: [(0x80, 0x8F, 2)],
 }
 _BYTES_OWED = np.array([0, 1, 2, 3, 2, 2, 3, 3])
-_MOST_GAPS = VOCAB_SIZE - FIRST_SENTINEL
 
 
-def passages(pieces: Sequence[str], data: DataConfig) -> Iterator[Example]:
+def passages(pieces: Sequence[str], corruption: SpanCorruption) -> Iterator[Example]:
     """A model loses count beyond the gaps that a row had in training, so it gets no more."""
-    corruption = SpanCorruption(data.noise_density, data.mean_span, data.input_length)
-    most = min(max(corruption.counts(corruption.raw_length)[1], 1), _MOST_GAPS)
+    most = min(max(corruption.counts(corruption.raw_length)[1], 1), SENTINELS)
     if (gaps := len(pieces) - 1) < 1:
         return
     for own in np.array_split(np.arange(gaps), -(-gaps // most)):
         runs = map(vocabulary.encode, pieces[own[0] : own[-1] + 2])
-        marked = map(np.append, runs, [*vocabulary.sentinels(len(own)), np.int32(EOS)])
-        yield Example(np.concatenate([*marked]))
+        marks = vocabulary.sentinels(len(own), corruption.distinct_sentinels)
+        yield Example(np.concatenate([*map(np.append, runs, [*marks, np.int32(EOS)])]))
 
 
 class _Progress(NamedTuple):
@@ -54,7 +51,7 @@ class _Progress(NamedTuple):
 
 
 def fill_gaps(
-    bound: Transformer, batch: Batch, keys: Array, length: int, longest: int
+    bound: Transformer, batch: Batch, keys: Array, length: int, longest: int, distinct: int
 ) -> Int[Array, "batch length"]:
     """Greedy decoding that writes each sentinel in turn, and then 1 to `longest` bytes of UTF-8."""
     model_step, model_state = programs.start_decoding(bound, batch, length)
@@ -68,7 +65,7 @@ def fill_gaps(
         goes_on = (
             (begun > 0) & (after >= 0) & (size + 1 + jnp.asarray(_BYTES_OWED)[after] <= longest)
         )
-        mark = jnp.where(begun < gaps[:, None], FIRST_SENTINEL + begun, EOS)
+        mark = jnp.where(begun < gaps[:, None], FIRST_SENTINEL + begun % distinct, EOS)
         may_end = (begun == 0) | ((size > 0) & (state == 0))
         return goes_on | (may_end & (ids == mark))
 

@@ -12,7 +12,7 @@ from longchar import vocabulary
 from longchar.batch import Example, bucket
 from longchar.checkpoints.sources import open_saved
 from longchar.data.byteified import ByteifiedTokenizer
-from longchar.data.corruption import require_span_corruption
+from longchar.data.corruption import SpanCorruption, require_span_corruption
 from longchar.data.files import find_field
 from longchar.data.tokenizer import id_of_each_byte, to_examples
 from longchar.errors import UserError
@@ -138,10 +138,12 @@ class Model(BaseModel):
         require_span_corruption(self.config.model)
         if max_length < 1:
             raise UserError(f"max_length must be at least 1, not {max_length}")
-        examples = list(filling.passages(_as_list(pieces), self.config.data))
+        corruption = SpanCorruption.of(self.config)
+        examples = list(filling.passages(_as_list(pieces), corruption))
         gaps = max((np.count_nonzero(e.inputs >= FIRST_SENTINEL) for e in examples), default=0)
         length = bucket(int(gaps), smallest=1) * (max_length + 1) + 1
-        rows = self.runner.map(filling.fill_gaps, examples, length, max_length, decoded=length)
+        options = length, max_length, corruption.distinct_sentinels
+        rows = self.runner.map(filling.fill_gaps, examples, *options, decoded=length)
         return [guess for row in rows for guess in vocabulary.split_at_sentinels(row)[1:]]
 
     def find_task(self, name: str | None) -> Task:

@@ -121,6 +121,13 @@ class Transformer(nn.Module):
         return self.logits(x, self.embedding)
 
     @at_model_precision
+    def embedding_logits(self, ids: Ids, segments: Ids) -> Float[Array, "batch length vocab"]:
+        """A guess at each next id from the embeddings alone, with no layer in between."""
+        x = self._embed(ids, segments)
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.config.norm_epsilon)
+        return self.logits(x.astype(self.dtype), self.embedding)
+
+    @at_model_precision
     def start_decoding(
         self, batch: Batch, length: int, copies: int = 1
     ) -> tuple[DecoderMemory, DecoderState]:

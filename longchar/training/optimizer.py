@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from longchar.config import OptimizerConfig
@@ -25,6 +26,7 @@ class UpdateRule(NamedTuple):
     clip_norm: float
     embedding_factor: float
     decay_all: bool = False
+    transfer: bool = False
 
     @classmethod
     def of(cls, config: OptimizerConfig) -> "UpdateRule":
@@ -49,6 +51,7 @@ def make_optimizer(
     rate: Any,
     declarations: Mapping[Path, Declaration],
     matmul_type: str = "float32",
+    rate_factors: Mapping[Path, float] | None = None,
 ) -> optax.GradientTransformation:
     def where(test: Callable[[Declaration], Any]) -> Callable[[Any], Any]:
         return functools.partial(
@@ -89,7 +92,21 @@ def make_optimizer(
             optimizer, optax.masked(optax.scale(rule.embedding_factor), embeddings)
         )
     clip = optax.clip_by_global_norm(rule.clip_norm) if rule.clip_norm else optax.identity()
-    return optax.chain(clip, optimizer)
+    optimizer = optax.chain(clip, optimizer)
+    return _scaled(optimizer, rate_factors) if rate_factors else optimizer
+
+
+def _scaled(
+    optimizer: optax.GradientTransformation, factors: Mapping[Path, float]
+) -> optax.GradientTransformation:
+    """Scales each step but not its weight decay, and leaves the stored state's layout as it is."""
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        own = jax.tree.map_with_path(lambda at, _: factors[tuple(k.key for k in at)], gradients)
+        updates, state = optimizer.update(gradients, state, jax.tree.map(jnp.divide, params, own))
+        return jax.tree.map(jnp.multiply, updates, own), state
+
+    return optax.GradientTransformation(optimizer.init, update)
 
 
 def _layer_by_layer(

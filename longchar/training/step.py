@@ -29,6 +29,7 @@ from longchar.models.transformer import (
 from longchar.training.freezing import Frozen, overlaid
 from longchar.training.objectives.base import Objective
 from longchar.training.optimizer import UpdateRule, make_optimizer
+from longchar.training.transfer import rate_factor
 
 # Names its operations in a profile, and in `longchar plan`.
 OPTIMIZER_SCOPE = "optimizer"
@@ -67,10 +68,13 @@ class Trainer:
         mesh: Mesh,
     ) -> None:
         self.model, self.loss, self.accumulation, self.frozen = model, loss, accumulation, frozen
+        declarations = param_declarations(model)
+        factors = {at: rate_factor(model, rule.name, at, kind) for at, kind in declarations.items()}
         self._optimizer = functools.partial(
             make_optimizer,
             rule,
-            declarations=param_declarations(model),
+            declarations=declarations,
+            rate_factors=factors if rule.transfer else None,
             matmul_type=precision_of(model).matmuls,
         )
         self.shapes: TrainState = with_sharding(model, jax.eval_shape(self._init, 0), mesh)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
+from jaxtyping import Float
 
 from longchar.batch import Example
 from longchar.config import RunConfig
@@ -29,18 +30,23 @@ class LanguageModel(TextObjective):
         return NextByte(config.data.input_length)
 
     def score(self, model: Model, text: FlatCorpus, limit: int) -> dict[str, float]:
+        losses = self.passage_losses(model, text, limit)
+        return {"bits_per_byte": bits(*losses.sum(0)), "examples": len(losses)}
+
+    def passage_losses(
+        self, model: Model, text: FlatCorpus, limit: int
+    ) -> Float[np.ndarray, "passages 2"]:
         length = model.config.data.input_length
         windows = list(
             overlapping_windows(text, length, min(model.config.eval.stride, length // 2))
         )
-        windows, nats = [windows[index] for index in spread(len(windows), limit)], 0.0
+        windows, nats = [windows[index] for index in spread(len(windows), limit)], []
         for first in range(0, len(windows), _WINDOWS_AT_ONCE):
             pieces, counts = zip(*windows[first : first + _WINDOWS_AT_ONCE], strict=True)
             rows = model.runner.map(programs.losses, NextByte(length).fill_row(list(pieces), 1))
             for piece, count, losses in zip(pieces, counts, rows, strict=True):
-                nats += losses[len(piece) - count : len(piece)].sum(dtype=float)
-        scored = sum(count for _, count in windows)
-        return {"bits_per_byte": bits(nats, scored), "examples": len(windows)}
+                nats.append((losses[len(piece) - count : len(piece)].sum(dtype=float), count))
+        return np.array(nats)
 
 
 @dataclasses.dataclass(frozen=True)

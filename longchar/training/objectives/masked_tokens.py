@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from jaxtyping import Float
 
 from longchar.batch import Example
 from longchar.config import RunConfig
@@ -23,10 +24,15 @@ class MaskedTokens(TextObjective):
         return TokenMasking(self.tokenizer, data.noise_density, data.input_length, sample.text)
 
     def score(self, model: Model, text: FlatCorpus, limit: int) -> dict[str, float]:
+        losses = self.passage_losses(model, text, limit)
+        return {"bits_per_token": bits(*losses.sum(0)), "examples": len(losses)}
+
+    def passage_losses(
+        self, model: Model, text: FlatCorpus, limit: int
+    ) -> Float[np.ndarray, "passages 2"]:
         examples = held_out_examples(text, self.example_maker(model.config, text), limit)
-        nats = sum(row.sum(dtype=float) for row in model.runner.map(programs.losses, examples))
-        count = sum(len(example.targets) for example in examples)
-        return {"bits_per_token": bits(nats, count), "examples": len(examples)}
+        pairs = zip(model.runner.map(programs.losses, examples), examples, strict=True)
+        return np.array([(row.sum(dtype=float), len(example.targets)) for row, example in pairs])
 
 
 class TokenMasking:

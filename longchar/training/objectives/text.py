@@ -1,14 +1,17 @@
 """What all objectives on raw text share: corpora, languages, stages and held-out passages."""
 
 import abc
+import functools
 import logging
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import grain
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import Float
 from tqdm import tqdm
 
 from longchar.batch import Batch, pack
@@ -19,6 +22,7 @@ from longchar.data.corpus import Corpus, FlatCorpus, corpora_fingerprint
 from longchar.data.pretraining import ExampleMaker, TrainingBatches, held_out_examples
 from longchar.data.sources import corpus_settings, open_corpora
 from longchar.data.streaming import StreamedCorpus
+from longchar.errors import UserError
 from longchar.inference.model import Model
 from longchar.mesh import local_rows
 from longchar.models.capacity import require_lengths
@@ -57,6 +61,16 @@ class TextObjective(Objective):
     @abc.abstractmethod
     def score(self, model: Model, text: FlatCorpus, limit: int) -> dict[str, float]:
         """Of up to `limit` passages, with their number as "examples". The first is a loss."""
+
+    def maker_at(self, maker: Any, step: int) -> ExampleMaker:
+        """For a curriculum: what makes the batch after `step` others, at `maker`'s lengths."""
+        return maker
+
+    def passage_losses(
+        self, model: Model, text: FlatCorpus, limit: int
+    ) -> Float[np.ndarray, "passages 2"]:
+        """The nats of each passage that `score` reads, and its number of targets."""
+        raise UserError(f"{type(self).__name__} has no passage_losses, which a comparison needs")
 
     @staticmethod
     def loss(model: Transformer, batch: Batch) -> dict[str, LossTerm]:
@@ -142,6 +156,7 @@ class TextObjective(Objective):
             first_step=first_step,
             slots=_slots(config.model),
             latents=self.latents,
+            maker_at=functools.partial(self.maker_at, maker),
         )
 
     def _batches_at(self, step: int) -> TrainingBatches:
