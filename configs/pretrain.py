@@ -32,7 +32,7 @@ def get_config(size: str = "base") -> ConfigDict:
     size = size.removesuffix("_long")
     config = default_config(preset(size))
     config.data.update(path=f"{C4}/en/c4-train.*.json.gz", input_length=length)
-    config.train.update(steps=steps, batch_size=batch_size, span_warmup=0.7, next_byte_weight=0.5)
+    config.train.update(steps=steps, batch_size=batch_size, span_warmup=1.0, next_byte_weight=0.5)
     # Noisy steps add up as the root of their number, so a longer run takes smaller ones.
     rate = float(f"{_RATE * (_SIZES['tiny'][2] / steps) ** 0.5:.2g}")
     config.optimizer.update(learning_rate=rate, transfer=True, weight_decay=0.05)

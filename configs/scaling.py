@@ -14,7 +14,7 @@ from longchar.settings import unknown
 
 # Widths, the first rung's steps, batch size and input length.
 _LADDERS = {
-    "cpu": ((64, 96, 128, 160, 192), 150, 8, 512),
+    "cpu": ((32, 48, 64, 96, 128), 150, 8, 512),
     "large": ((128, 256, 384, 512, 768), 1000, 32, 2048),
 }
 
@@ -49,4 +49,5 @@ def _rates(config: ConfigDict) -> ConfigDict:
 
 
 def _of_width(width: int) -> dict[str, Any]:
-    return {"width": width, "heads": width // 32, "head_dim": 32, "mlp_width": 3 * width}
+    heads = width // 32
+    return {"width": width, "heads": heads, "head_dim": width // heads, "mlp_width": 3 * width}

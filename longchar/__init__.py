@@ -26,6 +26,7 @@ _NAMES = {
     "longchar.tasks.outputs": ("OUTPUTS", "Output"),
     "longchar.tasks.records": ("Row",),
     "longchar.training.objectives": ("OBJECTIVES", "Objective", "TextObjective"),
+    "longchar.training.writers": ("TRACKERS", "Writer"),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 

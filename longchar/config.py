@@ -44,6 +44,7 @@ class DataConfig(Settings):
     label_range: tuple[float, ...] = signed(())
     unanswerable: bool = False
     whole_words: bool = False
+    optional_pair: bool = False
     template: Literal["prompt", "pair", "verbatim"] = "prompt"
 
     @property
@@ -106,6 +107,7 @@ class TrainConfig(Settings):
     epochs: float = 0.0
     accumulation: int = positive(1)
     log_every: int = positive(50)
+    trackers: tuple[str, ...] = ()
     profile_step: int = 0
     stages: tuple[int, ...] = positive(())
     span_warmup: float = 0.0

@@ -21,7 +21,7 @@ _TEXT_TUPLES: tuple[str, ...] = (
     "data.languages",
     "noise.kinds",
 )
-_TEXT_TUPLES += ("model.dropout_on", "train.freeze", "data.mixture")
+_TEXT_TUPLES += ("model.dropout_on", "train.freeze", "train.trackers", "data.mixture")
 _LITERALS = re.compile(r"([\d.,e+ -]|True|False)*")
 
 

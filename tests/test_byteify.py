@@ -1,6 +1,7 @@
 """Byteifies small parents with both kinds of subwords. The parent is the oracle."""
 
 import dataclasses
+import itertools
 import shutil
 
 import jax
@@ -321,30 +322,28 @@ def test_bad_parents_and_corpora_are_refused_in_a_line(
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("kind", ["t5", "longformer", "led"])
-def test_imported_families_are_byteified(kind, tmp_path):
-    from tests import test_longformer as peer
+@pytest.mark.parametrize(
+    ("kind", "head", "changes"),
+    [
+        ("MT5", "ForConditionalGeneration", {}),
+        ("Longformer", "ForMaskedLM", {"max_position_embeddings": 514}),
+        ("Bart", "ForConditionalGeneration", {"vocab_size": 50264}),
+        ("Bert", "Model", {}),
+    ],
+)
+def test_imported_families_are_byteified(kind, head, changes, tmp_path):
+    from tests.peers import saved
 
-    transformers, folder = peer.transformers, tmp_path / "parent"
-    source = "google/flan-t5-small" if kind == "t5" else peer.ROBERTA
-    if kind == "t5":
-        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2, "num_layers": 1}
-        config = transformers.T5Config(feed_forward_proj="gated-gelu", **sizes)
-        model = transformers.T5ForConditionalGeneration(config)
-    elif kind == "led":
-        model = peer.small_led(positions=512)
-    else:
-        model = peer.small_bert(
-            "Longformer", "ForMaskedLM", attention_window=8, max_position_embeddings=514
-        )
-    peer.save(model, transformers.AutoTokenizer.from_pretrained(source), folder)
+    saved(folder := tmp_path / "parent", kind, head, **changes)
     finetune(tmp_path / "run", "byteify", init_from=folder, train__steps=2, **SMALL)
     parent, byteified = longchar.load(folder), longchar.load(tmp_path / "run")
     text = np.frombuffer("The café, sst2 and 😀 are wonderful".encode(), np.uint8)
     [row] = SubwordRows(byteified.tokenizer.subwords, 0.0).fill_row([text], 1, None)
     [expected] = parent.tokenizer.encode([text.tobytes().decode()])
     [(exact, latents)] = byteified.runner.map(exact_subwords_and_latents, [row])
-    assert exact[: row.size].tolist() == expected.tolist()
+    # BERT has one id for an unknown word, whose space and characters each get one here.
+    assert [one for one, _ in itertools.groupby(exact[: row.size])] == expected.tolist()
+    assert row.inputs.tolist() == byteified.tokenizer.encode([text.tobytes().decode()])[0].tolist()
     assert np.isfinite(latents).all()
 
 

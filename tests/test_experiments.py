@@ -152,8 +152,9 @@ def test_runs_on_different_corpora_are_both_reported(pretrained, tmp_path, capsy
         write_config(run, read_config(run).updated({"data": {"path": name}}))
     main(["report", str(tmp_path), "--format=csv"])
     table = capsys.readouterr().out
-    assert "span_corruption books,context_gain" in table
-    assert "span_corruption news,context_gain" in table
+    header, *rows = table.splitlines()
+    assert "bits_per_byte,context_gain" in header
+    assert [row.split(",")[0] for row in rows] == ["span_corruption books", "span_corruption news"]
 
 
 def test_text_in_a_table_stays_text():

@@ -12,6 +12,7 @@ from longchar.checkpoints.metrics_file import read_metrics
 from longchar.checkpoints.store import saved_steps
 from longchar.cli.main import main
 from longchar.errors import UserError
+from longchar.terminal import printable
 from longchar.training.objectives.supervised import Supervised
 from tests.glue_files import ROWS, write_glue
 from tests.helpers import (
@@ -207,3 +208,25 @@ def test_two_processes_train_like_one_and_score_a_single_example_once(classifier
     assert ours[-1]["eval/score"] == theirs[-1]["eval/score"]
     [scores] = json.loads((tmp_path / "a.json").read_text()).values()
     assert (scores["examples"], scores["accuracy"]) == (1, 100)
+
+
+def test_predict_adds_probabilities_and_keeps_columns_of_their_names(tmp_path, capsys):
+    train(on_file(write_table(tmp_path / "a.csv", marked_rows())), tmp_path / "run")
+    rows = [(text, "old") for text, _ in marked_rows(4, seed=1)] + [("", "blank")]
+    table = write_table(tmp_path / "new.csv", rows, ("text", "probability"))
+    main(["predict", f"--model={tmp_path}/run", f"--input={table}", "--probabilities"])
+    *results, blank = map(json.loads, capsys.readouterr().out.splitlines()[-5:])
+    for row in results:
+        assert row["probability_a"] + row["probability_b"] == pytest.approx(1)
+        assert row["probability"] == row[f"probability_{row['prediction']}"] >= 0.5
+    assert (blank["probability.1"], blank["probability"]) == ("blank", None)
+
+
+def test_a_byte_model_embeds_whole_texts_and_fills_gaps(pretrained, capsys):
+    model, texts = longchar.load(pretrained), ["the long text " * 20 + "ends", "a"]
+    means = [latents.mean(0) for latents in model.encode(texts)]
+    np.testing.assert_allclose(model.embed(texts), means, atol=1e-5)
+    assert model.embed([]).shape == (0, 32)
+    main(["fill", f"--model={pretrained}", "--gap=?", "--max_length=4", "the ? reads"])
+    [guess] = model.fill(["the ", " reads"], 4)
+    assert capsys.readouterr().out == f"the [{printable(guess)}] reads\n"

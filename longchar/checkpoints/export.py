@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from longchar.atomic import draft_beside, naming_failures
 from longchar.cache import cache_folder
 from longchar.checkpoints.checksum import checksum
 from longchar.checkpoints.config_file import write_config
+from longchar.checkpoints.generation_file import write_generation
 from longchar.checkpoints.saved import SavedModel, place
 from longchar.checkpoints.tasks_file import write_task_definitions
 from longchar.errors import UserError
@@ -26,25 +27,35 @@ WEIGHTS_FILE = "model.safetensors"
 
 
 def export(saved: SavedModel, folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists; choose a new folder")
     # An export is for sharing, so it does not say where the files were on this machine.
     data = dataclasses.replace(
         saved.config.data, path="", eval_path="", dir="", mixture=(), weights=()
     )
-    config = dataclasses.replace(saved.config, init_from="", data=data)
-    params = saved.read_params(make_mesh())
-    metadata = {"checksum": str(checksum(params))}
-    params = flatten_dict(jax.device_get(params), sep="/")
+    with new_folder(folder) as draft:
+        params = saved.read_params(make_mesh())
+        write_config(draft, dataclasses.replace(saved.config, init_from="", data=data))
+        write_task_definitions(draft, saved.task_definitions)
+        write_generation(draft, saved.generation)
+        saved.tokenizer.save(draft)
+        metadata = {"checksum": str(checksum(params))}
+        write_tensors(draft, flatten_dict(jax.device_get(params), sep="/"), metadata)
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A draft to fill, which becomes the folder if nothing is raised."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists; choose a new folder")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with naming_failures(folder), draft_beside(folder) as draft:
         draft.mkdir()
-        write_config(draft, config)
-        write_task_definitions(draft, saved.task_definitions)
-        saved.tokenizer.save(draft)
-        tensors = {name: np.ascontiguousarray(array) for name, array in params.items()}
-        (draft / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, metadata))
+        yield draft
         draft.replace(folder)
+
+
+def write_tensors(folder: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    tensors = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, metadata))
 
 
 def read_tensors(files: Iterable[Path]) -> tuple[dict[str, np.ndarray], dict[str, str]]:

@@ -30,6 +30,7 @@ class SavedModel:
 
     `identity` lists files whose content tells these weights from any others.
     `task_definitions` describe, as data, those of its tasks that are not built in.
+    `generation` has the keys of its `generation_config.json`, and `step` is a run's.
     """
 
     source: str
@@ -38,6 +39,8 @@ class SavedModel:
     read: Callable[[Any], Any]
     identity: Sequence[Path]
     task_definitions: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    generation: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    step: int | None = None
 
     def read_params(self, mesh: Mesh) -> Any:
         model = self.config.model

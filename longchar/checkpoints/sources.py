@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from longchar.checkpoints import hugging_face, store
+from longchar.checkpoints import hub, hugging_face, store
 from longchar.checkpoints.config_file import read_config
 from longchar.checkpoints.export import WEIGHTS_FILE, read_weights
+from longchar.checkpoints.generation_file import read_generation
 from longchar.checkpoints.metrics_file import METRICS_FILE, best_row, has_finished, read_metrics
 from longchar.checkpoints.saved import SavedModel
 from longchar.checkpoints.tasks_file import read_task_definitions
@@ -29,7 +30,7 @@ def open_parent(source: str) -> SavedModel:
 def open_saved(source: str, step: int | None = None, must_be_final: bool = False) -> SavedModel:
     folder, step = split_step(source, step)
     if not folder.is_dir():
-        folder = hugging_face.download(source)
+        folder = hub.download(source)
     is_imported = hugging_face.is_model(folder)
     is_export = (folder / WEIGHTS_FILE).exists() and not (folder / "checkpoints").exists()
     if step is not None and (is_imported or is_export):
@@ -38,17 +39,17 @@ def open_saved(source: str, step: int | None = None, must_be_final: bool = False
         return hugging_face.open_model(source, folder)
     config = read_config(folder)
     tokenizer = _read_tokenizer(folder, config)
-    tasks = read_task_definitions(folder)
+    extras = read_task_definitions(folder), read_generation(folder)
     if is_export:
         weights = functools.partial(read_weights, folder)
-        return SavedModel(source, config, tokenizer, weights, [folder / WEIGHTS_FILE], tasks)
+        return SavedModel(source, config, tokenizer, weights, [folder / WEIGHTS_FILE], *extras)
     chosen = _choose_step(folder, config, step, must_be_final)
 
     def read(shapes: Any) -> Any:
         return store.restore(folder / "checkpoints", chosen, params=shapes)["params"]
 
     checksums = store.checksums_file(folder / "checkpoints", chosen)
-    return SavedModel(source, config.at_step(chosen), tokenizer, read, [checksums], tasks)
+    return SavedModel(source, config.at_step(chosen), tokenizer, read, [checksums], *extras, chosen)
 
 
 def _read_tokenizer(folder: Path, config: RunConfig) -> Tokenizer:

@@ -17,7 +17,10 @@ from longchar.registry import import_plugin
 from longchar.terminal import printable, reporting_silences
 
 # Each module has `add_arguments` and `run`, and imports JAX only in `run`, to keep --help quick.
-COMMANDS = ("train", "eval", "sweep", "report", "noise", "predict", "segment", "export", "plan")
+COMMANDS = (
+    *("train", "eval", "sweep", "report", "noise"),
+    *("predict", "embed", "fill", "segment", "export", "plan"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -59,6 +59,6 @@ def run(flags: argparse.Namespace) -> None:
     advice: dict[str, str] = {}
     if has_budget:
         flops = 3600 * flags.hours * flags.devices * device.flops * flags.utilization
-        settings, advice = spend(flops, flags.ladder, candidates)
+        settings, advice = spend(flops, flags.devices, flags.ladder, candidates)
     for topic, value in (advice | plan(settings, device, flags.utilization)).items():
         print(f"{topic:18} {value}")

@@ -11,9 +11,10 @@ example:
 import argparse
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any
 
+from longchar.cli.chunks import in_chunks
 from longchar.cli.overwriting import refuse_overwriting
 from longchar.cli.process import start_process
 from longchar.cli.shared_flags import add_model_arguments, add_runtime_arguments, output_file
@@ -22,8 +23,6 @@ from longchar.paths import to_path
 if TYPE_CHECKING:
     from longchar.data.tables import Entry
 
-ROWS_AT_ONCE = 16384
-CHARACTERS_AT_ONCE = 1 << 24
 PREDICTION = "prediction"
 
 
@@ -34,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=output_file, help="by default, standard output")
     parser.add_argument("--task", help="needed unless the model was fine-tuned on just one")
     parser.add_argument("--text_columns", help="the input's text columns, if they have other names")
+    parser.add_argument("--probabilities", action="store_true", help="add columns for them")
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -49,31 +49,25 @@ def run(flags: argparse.Namespace) -> None:
     read = functools.partial(task.output.read_unlabelled, flags.input, fields)
     # A first pass finds every column, and any bad row before the model has run for hours.
     names = dict.fromkeys(name for entry in read() for name in entry.cells)
-    spare = (f"{PREDICTION}.{number}" for number in itertools.count(1))
-    renamed = {PREDICTION: next(name for name in spare if name not in names)}
+    added = [PREDICTION, *(task.output.probability_columns if flags.probabilities else ())]
+    renamed = {name: _spare_name(name, names) for name in added}
 
     def records() -> Iterator[dict[str, Any]]:
-        for chunk in _chunks(read()):
-            labels = iter(model.predict([e.texts for e in chunk if _has_text(e)], flags.task))
+        for chunk in in_chunks(read()):
+            texts = [entry.texts for entry in chunk if _has_text(entry)]
+            results = model.predict(texts, flags.task, probabilities=flags.probabilities)
+            rows = iter(results) if flags.probabilities else ({PREDICTION: x} for x in results)
             for entry in chunk:
                 cells = {renamed.get(name, name): value for name, value in entry.cells.items()}
-                yield cells | {PREDICTION: next(labels) if _has_text(entry) else None}
+                yield cells | (next(rows) if _has_text(entry) else dict.fromkeys(added))
 
     columns = [renamed.get(name, name) for name in names or fields]
-    write_records(flags.output, [*columns, PREDICTION], records())
+    write_records(flags.output, [*columns, *added], records())
+
+
+def _spare_name(name: str, taken: Container[str]) -> str:
+    return next(spare for n in itertools.count(1) if (spare := f"{name}.{n}") not in taken)
 
 
 def _has_text(entry: "Entry") -> bool:
     return any(text.strip() for text in entry.texts)
-
-
-def _chunks(entries: Iterator["Entry"]) -> Iterator[list["Entry"]]:
-    chunk, characters = [], 0
-    for entry in entries:
-        chunk.append(entry)
-        characters += sum(len(str(cell)) for cell in entry.cells.values())
-        if len(chunk) == ROWS_AT_ONCE or characters >= CHARACTERS_AT_ONCE:
-            yield chunk
-            chunk, characters = [], 0
-    if chunk:
-        yield chunk

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 from jaxtyping import Float, Int
 
 from longchar import vocabulary
-from longchar.data.tokenizer import ByteTokenizer, SubwordTokenizer, Tokenizer
+from longchar.data.tokenizer import ByteTokenizer, SubwordTokenizer, Tokenizer, whole
 from longchar.errors import UserError
 
 Ids = Int[np.ndarray, "length"]
@@ -27,6 +28,7 @@ class Subwords:
 
     Attributes:
       joins_spaces: whether the parent starts with a space, and takes any white space as one.
+      splits_words: whether it also sets punctuation and Chinese characters apart, as BERT does.
       specials: the byte ids that stand for the parent's ids around a text.
       unknown: its id for what it cannot spell.
     """
@@ -34,12 +36,13 @@ class Subwords:
     def __init__(self, parent: SubwordTokenizer) -> None:
         self.parent, backend = parent, parent.backend
         self._decoder = type(backend.decoder).__name__
-        if self._decoder not in ("Metaspace", "ByteLevel"):
+        if self._decoder not in ("Metaspace", "ByteLevel", "WordPiece"):
             raise UserError(f"subwords with a {self._decoder} decoder cannot be byteified")
-        self.joins_spaces = self._decoder == "Metaspace"
+        self.joins_spaces = self._decoder != "ByteLevel"
+        self.splits_words = self._decoder == "WordPiece"
         *opening, eos = parent.encode([""])[0].tolist()
         self.specials = dict.fromkeys(opening, vocabulary.BOS) | {eos: vocabulary.EOS}
-        if (unknown := backend.token_to_id("<unk>")) is None:
+        if (unknown := backend.token_to_id(parent.special("unk") or "<unk>")) is None:
             raise UserError("subwords without an <unk> cannot be byteified")
         self.unknown: int = unknown
 
@@ -52,8 +55,10 @@ class Subwords:
             piece = backend.id_to_token(subword) or ""
             if subword in self.specials:
                 return np.array([self.specials[subword]], np.int32)
-            if piece in ("<pad>", "<unk>"):
+            if piece in ("<pad>", "<unk>", "[PAD]", "[UNK]") or piece.startswith("[unused"):
                 return _NO_IDS
+            if self.splits_words:
+                return vocabulary.encode(piece[2:] if re.match("##.", piece) else f" {piece}")
             if self._decoder == "ByteLevel" and subword not in added:
                 return np.array([_BYTE_OF[c] + vocabulary.FIRST_BYTE for c in piece], np.int32)
             return vocabulary.encode(piece.replace("\u2581", " "))
@@ -67,10 +72,28 @@ class Subwords:
         if model["type"] == "Unigram":
             scores[: len(model["vocab"])] = [score for _, score in model["vocab"]]
             return scores
+        if self.splits_words:
+            # WordPiece takes the longest piece first, which these scores come close to.
+            sizes = np.array([*map(len, self.spellings)])
+            opens = np.array([vocabulary.decode(ids[:1]) == " " for ids in self.spellings])
+            return np.where(opens, 0.4 * sizes, 0.01 * sizes**2) - 12
         ranks = np.zeros(len(scores))
         for rank, pair in enumerate(model["merges"]):
             ranks[model["vocab"]["".join(pair)]] = rank
         return -np.log(10 * (ranks + 256))
+
+    def words(self, text: str) -> list[tuple[str, int, int]]:
+        """What it puts a space before, each with its start and end in the text.
+
+        An uncased BERT's words have lost their case and their accents.
+        """
+        if not self.splits_words:
+            return [(word[0], *word.span()) for word in re.finditer(r"\S+", text)]
+        backend, parts = self.parent.backend, tokenizers.PreTokenizedString(whole(text))
+        if backend.normalizer:
+            parts.normalize(backend.normalizer.normalize)
+        backend.pre_tokenizer.pre_tokenize(parts)
+        return [(word, *span) for word, span, _ in parts.get_splits("original", "char")]
 
 
 class ByteifiedTokenizer:
@@ -86,22 +109,24 @@ class ByteifiedTokenizer:
         return self.subwords.parent
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
-        if self.subwords.joins_spaces:
-            texts = [" ".join(text.split()) for text in texts]
+        texts = [*map(self._spaced, texts)]
         return [np.append(self._opening, ids) for ids in ByteTokenizer().encode(texts)]
 
     def decode(self, ids: Ids) -> str:
         return self.for_targets.decode(ids)
 
     def spans(self, text: str) -> Int[np.ndarray, "length 2"]:
-        is_kept = np.ones(len(text), bool)
+        spans = ByteTokenizer().spans(self._spaced(text))[:-1]
         if self.subwords.joins_spaces:
-            for run in re.finditer(r"\s+", text):
-                is_inside = run.start() > 0 and run.end() < len(text)
-                is_kept[run.start() + is_inside : run.end()] = False
-            text = " ".join(text.split())
-        characters = np.flatnonzero(is_kept)[ByteTokenizer().spans(text)[:-1, 0]]
-        return np.pad(np.stack([characters, characters + 1], 1), ((len(self._opening), 1), (0, 0)))
+            origins: list[tuple[int, int]] = []
+            for word, start, end in self.subwords.words(text):
+                if origins:  # A space that the text lacks has an empty span.
+                    after = origins[-1][1]
+                    origins.append((after, min(after + 1, start)))
+                firsts = [min(start + at, end - 1) for at in range(len(word))]
+                origins += [*((first, first + 1) for first in firsts[:-1]), (firsts[-1], end)]
+            spans = np.array(origins, int).reshape(-1, 2)[spans[:, 0]]
+        return np.pad(spans, ((len(self._opening), 1), (0, 0)))
 
     def separator(self) -> Ids:
         return np.append(self._marks(self.for_targets.separator()), self._space)
@@ -111,6 +136,11 @@ class ByteifiedTokenizer:
 
     def save(self, folder: Path) -> None:
         self.for_targets.save(folder)
+
+    def _spaced(self, text: str) -> str:
+        if self.subwords.splits_words:
+            return " ".join(word for word, _, _ in self.subwords.words(text))
+        return " ".join(text.split()) if self.subwords.joins_spaces else text
 
     def _marks(self, subwords: Ids) -> Ids:
         return np.array([self.subwords.specials[one] for one in subwords.tolist()], np.int32)

@@ -89,7 +89,7 @@ class SubwordRows:
         encoded = own.parent.backend.encode(text)
         for subword, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
             if subword == own.unknown:
-                characters = text[start:end].strip()
+                characters = (" " if own.splits_words else "") + text[start:end].strip()
                 subwords += [subword] * len(characters)
                 spellings += map(vocabulary.encode, characters)
             else:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 import tokenizers
@@ -15,7 +15,6 @@ from longchar.batch import Example
 from longchar.errors import UserError
 
 TOKENIZER_FILE = "tokenizer.json"
-_MERGE_FILES = ("vocab.json", "merges.txt")
 
 
 class Tokenizer(Protocol):
@@ -88,21 +87,15 @@ class SubwordTokenizer:
         except Exception as error:  # The library raises the base class.
             raise UserError(f"cannot read {folder / TOKENIZER_FILE}: {error}") from None
 
-    @classmethod
-    def read_merges(cls, folder: Path) -> Self:
-        """RoBERTa's tokenizer from its older files, which are all that some LED models have."""
-        try:
-            model = tokenizers.models.BPE.from_file(*(str(folder / f) for f in _MERGE_FILES))
-        except Exception:
-            files = " and ".join(_MERGE_FILES)
-            raise UserError(f"{folder} has no {TOKENIZER_FILE}, nor {files} to read") from None
-        tokenizer = tokenizers.Tokenizer(model)
-        tokenizer.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
-        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        ends: Any = [(token, tokenizer.token_to_id(token)) for token in ("</s>", "<s>")]
-        tokenizer.post_processor = tokenizers.processors.RobertaProcessing(*ends)
-        tokenizer.decoder = tokenizers.decoders.ByteLevel()
-        return cls(tokenizer)
+    @property
+    def kind(self) -> str:
+        """BPE, Unigram or WordPiece."""
+        return type(self._tokenizer.model).__name__
+
+    def special(self, role: str) -> str | None:
+        """How it spells the token for "pad", "unk" or "mask", if it has one."""
+        spellings = f"<{role}>", f"[{role.upper()}]"
+        return next((s for s in spellings if self._tokenizer.token_to_id(s) is not None), None)
 
     def ignoring_extra_spaces(self) -> Self:
         """As SentencePiece does, although some converted `tokenizer.json` files do not."""
@@ -111,21 +104,21 @@ class SubwordTokenizer:
         return self
 
     def encode(self, texts: Sequence[str]) -> list[Int[np.ndarray, "length"]]:
-        encoded = self._tokenizer.encode_batch([*map(_whole, texts)])
+        encoded = self._tokenizer.encode_batch([*map(whole, texts)])
         return [np.array(text.ids, np.int32) for text in encoded]
 
     def decode(self, ids: Int[np.ndarray, "length"]) -> str:
         return self._tokenizer.decode(ids.tolist())
 
     def spans(self, text: str) -> Int[np.ndarray, "length 2"]:
-        return np.array(self._tokenizer.encode(_whole(text)).offsets)
+        return np.array(self._tokenizer.encode(whole(text)).offsets)
 
     def separator(self) -> Int[np.ndarray, "length"]:
         single, pair = self._tokenizer.encode("").ids, self._tokenizer.encode("", "").ids
         return np.array(pair[len(single) - 1 : -1], np.int32)
 
     def masking_ids(self) -> tuple[int, Int[np.ndarray, "ordinary"]]:
-        if (mask := self._tokenizer.token_to_id("<mask>")) is None:
+        if (mask := self._tokenizer.token_to_id(self.special("mask") or "<mask>")) is None:
             raise UserError("the tokenizer has no <mask>, which masked-token training needs")
         special = [*self._tokenizer.get_added_tokens_decoder(), mask]
         return mask, np.setdiff1d(np.arange(self._tokenizer.get_vocab_size()), special)
@@ -134,7 +127,7 @@ class SubwordTokenizer:
         write_atomically(folder / TOKENIZER_FILE, self._tokenizer.to_str())
 
 
-def _whole(text: str) -> str:
+def whole(text: str) -> str:
     """JSON can hold half of a surrogate pair, which `tokenizers` refuses."""
     return text.encode(errors="replace").decode()
 

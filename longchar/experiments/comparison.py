@@ -122,7 +122,7 @@ def _scored(
 
 def _on_task(model: Model, task: Task, records: Sequence[Record]) -> Scored:
     noisy = task.with_noise(records, model.config.noise, model.config.noise.eval)
-    [(guesses, _, outputs)] = predict_tasks(model, [(task, [r.texts for r in noisy])], "greedy")
+    [(guesses, _, outputs, _)] = predict_tasks(model, [(task, [r.texts for r in noisy])], "greedy")
     is_ranked = any(metric in task.output.ranking_metrics for metric in task.metrics)
     columns = [record.label for record in noisy], guesses, outputs if is_ranked else ()
 

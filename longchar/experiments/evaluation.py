@@ -60,7 +60,7 @@ def _file_task(path: str, data: DataConfig, file: FileFormat, stored: Definition
     else:
         settings = with_labels_found(data.updated(changes))
         task, source = own_task(settings), FileSource(settings, OUTPUTS[settings.target])
-        if has_own_task(data):
+        if has_own_task(data) and not data.optional_pair:
             # The prompt keeps the names that the model learned, whatever this file calls them.
             task = dataclasses.replace(task, fields=task.output.fields(data))
     return dataclasses.replace(task, name=path, file=path, source=lambda *_: source.rows(path))

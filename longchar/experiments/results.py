@@ -39,6 +39,7 @@ _NOT_A_SETTING = (
     "seed",
     "data.dir",
     "train.log_every",
+    "train.trackers",
     "train.accumulation",
     "checkpoint.",
     "mesh.",

@@ -1,7 +1,8 @@
 """A trained model as it runs on examples. `Model` adds the methods that take text."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -23,6 +24,7 @@ class BaseModel:
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     runner: Runner = dataclasses.field(repr=False)
     task_definitions: Definitions = dataclasses.field(default_factory=dict, repr=False)
+    generation: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def tasks(self) -> list[Task]:
@@ -42,10 +44,7 @@ class BaseModel:
             require_lengths(
                 model, max((len(e.inputs) for e in examples), default=0) + search.max_length - 1
             )
-        if min(search.max_length, search.beams) < 1 or min(search.temperature, search.top_k) < 0:
-            raise UserError(f"cannot decode with {search}")
-        if search.beams > 1 and search.temperature:
-            raise UserError("choose beam search (beams) or sampling (temperature), not both")
+        search.check()
         rows = self.runner.map(
             programs.generate,
             examples,

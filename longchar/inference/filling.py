@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from longchar import vocabulary
-from longchar.batch import Batch, Example
-from longchar.data.corruption import SpanCorruption, gap_positions
+from longchar.batch import Batch, Example, bucket
+from longchar.data.corruption import SpanCorruption, gap_positions, require_span_corruption
 from longchar.inference import programs
+from longchar.inference.base import BaseModel
 from longchar.models import decoding
 from longchar.models.transformer import Transformer
 from longchar.vocabulary import EOS, FIRST_BYTE, FIRST_SENTINEL, SENTINELS
@@ -31,6 +32,17 @@ _UTF8 = {
     7: [(0x80, 0x8F, 2)],
 }
 _BYTES_OWED = np.array([0, 1, 2, 3, 2, 2, 3, 3])
+
+
+def fill(model: BaseModel, pieces: Sequence[str], max_length: int) -> list[str]:
+    require_span_corruption(model.config.model)
+    corruption = SpanCorruption.of(model.config)
+    examples = list(passages(pieces, corruption))
+    gaps = max((np.count_nonzero(e.inputs >= FIRST_SENTINEL) for e in examples), default=0)
+    length = bucket(int(gaps), smallest=1) * (max_length + 1) + 1
+    options = length, max_length, corruption.distinct_sentinels
+    rows = model.runner.map(fill_gaps, examples, *options, decoded=length)
+    return [guess for row in rows for guess in vocabulary.split_at_sentinels(row)[1:]]
 
 
 def passages(pieces: Sequence[str], corruption: SpanCorruption) -> Iterator[Example]:

@@ -1,5 +1,6 @@
 """A trained model that takes and gives text."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,24 +10,28 @@ import numpy as np
 from jaxtyping import Float
 
 from longchar import vocabulary
-from longchar.batch import Example, bucket
+from longchar.batch import Example
+from longchar.checkpoints.generation_file import decode_options
 from longchar.checkpoints.sources import open_saved
 from longchar.data.byteified import ByteifiedTokenizer
-from longchar.data.corruption import SpanCorruption, require_span_corruption
 from longchar.data.files import find_field
 from longchar.data.tokenizer import id_of_each_byte, to_examples
 from longchar.errors import UserError
-from longchar.inference import filling, programs
+from longchar.inference import filling, imported_filling, programs
 from longchar.inference.base import BaseModel
 from longchar.inference.prediction import predict_tasks
 from longchar.inference.runner import Runner
+from longchar.limits import INPUT_IDS
 from longchar.mesh import make_mesh
 from longchar.models.front_ends import front_end_of
 from longchar.models.front_ends.chunks import Chunks
 from longchar.models.kernel_check import check_kernel
+from longchar.tasks.borders import passages_for
 from longchar.tasks.catalog import find_tasks
+from longchar.tasks.inputs import InputEncoder
+from longchar.tasks.outputs.text import Text
 from longchar.tasks.task import Task
-from longchar.vocabulary import FIRST_SENTINEL
+from longchar.tasks.templates import Layout
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +47,7 @@ class Chunk(NamedTuple):
 
 
 class Model(BaseModel):
-    """Only `predict` truncates. A sample depends on the seed and the text's place in the list."""
+    """Only `predict` and `embed` truncate. A sample depends on the seed and the text's place."""
 
     def encode(
         self, texts: Iterable[str], *, global_positions: Iterable[Sequence[int]] | None = None
@@ -61,23 +66,63 @@ class Model(BaseModel):
         rows = self.runner.map(programs.hidden_states, self._examples(texts, global_positions))
         return [states[is_real].swapaxes(0, 1) for states, is_real in rows]
 
+    def embed(self, texts: Iterable[str]) -> Float[np.ndarray, "texts width"]:
+        """A vector for each text: the mean of its latents, or what `model.pooling` says."""
+        model, data, texts = self.config.model, self.config.data, _as_list(texts)
+        if model.pooling == "none":
+            raise UserError("this model makes its vectors in a way that is not supported")
+        reads_any_length = model.radius and model.positions != "learned"
+        length = INPUT_IDS if reads_any_length else data.input_length
+        bare = data.updated({"template": "pair", "input_length": length})
+        encoder = InputEncoder("embed", Layout("", ("text",)), self.tokenizer, bare)
+        inputs = [(text,) for text in texts]
+        passages, cut = passages_for(model, Text(), encoder, inputs, self.runner.with_borders)
+        if cut:
+            log.warning("%d input(s) were cut to %d ids", cut, length)
+        rows = self.runner.map(programs.vectors, [own[0].example for own in passages])
+        return np.array(rows, np.float32).reshape(len(texts), model.width)
+
     def generate(
         self,
         texts: Iterable[str],
-        max_length: int = 256,
+        max_length: int | None = None,
         *,
-        beams: int = 1,
-        temperature: float = 0.0,
-        top_k: int = 0,
+        beams: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_length: int | None = None,
+        no_repeat_ngram_size: int | None = None,
+        length_penalty: float | None = None,
+        early_stopping: bool | str | None = None,
         seed: int = 0,
         global_positions: Iterable[Sequence[int]] | None = None,
     ) -> list[str]:
-        """Decodes greedily, by beam search with `beams` > 1, or by sampling at a `temperature`."""
-        search = programs.DecodeOptions(max_length, beams, temperature, top_k)
+        """Decodes greedily, by beam search with `beams` > 1, or by sampling at a `temperature`.
+
+        An option that is not given follows the checkpoint's `generation_config.json`.
+        """
+        given = {
+            **{"max_length": max_length, "min_length": min_length, "beams": beams},
+            **{"temperature": temperature, "top_k": top_k, "top_p": top_p},
+            **{"length_penalty": length_penalty, "early_stopping": early_stopping},
+            "no_repeat_ngram_size": no_repeat_ngram_size,
+        }
+        options = decode_options(self.generation)
+        # Asking for one way of decoding turns off the checkpoint's other way.
+        if temperature:
+            options.pop("beams", None)
+        elif beams:
+            options.pop("temperature", None)
+        options |= {name: value for name, value in given.items() if value is not None}
+        search = programs.DecodeOptions(**options)
+        if top_p is not None and top_p < 1 and not search.temperature:
+            raise UserError("top_p is for sampling; give a temperature too")
         outputs = self.decode_examples(self._examples(texts, global_positions), search, seed)
-        cut = sum(len(ids) == max_length for ids in outputs)
+        cut = sum(len(ids) == search.max_length for ids in outputs)
         if cut and self.config.model.has_decoder:
-            log.warning("%d output(s) reached max_length=%d before their end", cut, max_length)
+            limit = search.max_length
+            log.warning("%d output(s) reached max_length=%d before their end", cut, limit)
         return [self.tokenizer.decode(ids) for ids in outputs]
 
     def score(
@@ -87,11 +132,16 @@ class Model(BaseModel):
         return self.score_examples(self._examples(texts), _as_list(choices))
 
     def predict(
-        self, inputs: Iterable[str | Sequence[str] | Mapping[str, str]], task: str | None = None
+        self,
+        inputs: Iterable[str | Sequence[str] | Mapping[str, str]],
+        task: str | None = None,
+        *,
+        probabilities: bool = False,
     ) -> list[Any]:
         """Each input's label, number, list of labels or spans, or text; None if it is unreadable.
 
-        An input is a text, or for a task with several fields, a tuple or a dict of texts.
+        An input is a text, or for a task with several fields, a tuple or a dict of texts. With
+        `probabilities`, each result is a dict of the "prediction" and of its probabilities.
         """
         chosen = self.find_task(task)
 
@@ -101,12 +151,18 @@ class Model(BaseModel):
             return [item] if isinstance(item, str) else item
 
         texts = [texts_of(item) for item in _as_list(inputs)]
-        [(labels, cut, _)] = predict_tasks(self, [(chosen, texts)], "choices")
         data = self.config.data
+        if data.optional_pair and texts and len(texts[0]) == 2:
+            chosen = dataclasses.replace(chosen, fields=("text", "text_pair"))
+        [(labels, cut, _, chances)] = predict_tasks(
+            self, [(chosen, texts)], "choices", probabilities
+        )
         if inputs_cut := cut["truncated"]:
             log.warning("%d input(s) were cut to %d ids", inputs_cut, data.input_length)
         if outputs_cut := cut.get("truncated_outputs"):
             log.warning("%d output(s) were cut to %d ids", outputs_cut, data.target_length)
+        if probabilities:
+            return [{"prediction": label} | own for label, own in zip(labels, chances, strict=True)]
         return labels
 
     def segment(self, text: str) -> Float[np.ndarray, "bytes block_sizes"]:
@@ -134,17 +190,15 @@ class Model(BaseModel):
         ]
 
     def fill(self, pieces: Iterable[str], max_length: int = 256) -> list[str]:
-        """A guess of up to `max_length` bytes for each gap between the `pieces` of one text."""
-        require_span_corruption(self.config.model)
+        """A guess of up to `max_length` ids for each gap between the `pieces` of one text."""
+        model, pieces = self.config.model, _as_list(pieces)
         if max_length < 1:
             raise UserError(f"max_length must be at least 1, not {max_length}")
-        corruption = SpanCorruption.of(self.config)
-        examples = list(filling.passages(_as_list(pieces), corruption))
-        gaps = max((np.count_nonzero(e.inputs >= FIRST_SENTINEL) for e in examples), default=0)
-        length = bucket(int(gaps), smallest=1) * (max_length + 1) + 1
-        options = length, max_length, corruption.distinct_sentinels
-        rows = self.runner.map(filling.fill_gaps, examples, *options, decoded=length)
-        return [guess for row in rows for guess in vocabulary.split_at_sentinels(row)[1:]]
+        if model.predicts_masked:
+            return imported_filling.fill_masks(self, pieces)
+        if model.tokenizer == "bytes":
+            return filling.fill(self, pieces, max_length)
+        return imported_filling.fill_sentinels(self, pieces, max_length)
 
     def find_task(self, name: str | None) -> Task:
         """The named task, or else the one that the model was fine-tuned on."""
@@ -203,4 +257,4 @@ def load(
     config = saved.config.updated({"model": {"attention": attention, "precision": precision}})
     check_kernel(config.model)
     runner = Runner(config.model, saved.read_params(mesh), mesh)
-    return Model(config, saved.tokenizer, runner, saved.task_definitions)
+    return Model(config, saved.tokenizer, runner, saved.task_definitions, saved.generation)

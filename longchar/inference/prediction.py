@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -39,6 +40,7 @@ class Predictions(NamedTuple):
     labels: list[Any]
     counts: dict[str, int]
     outputs: Sequence[np.ndarray]
+    probabilities: Sequence[dict[str, Any]] = ()
 
 
 def truncated_share(counts: Mapping[str, float]) -> float | None:
@@ -60,7 +62,10 @@ def require_fitting_head(model: ModelConfig, trained: Sequence[Task], task: Task
 
 
 def predict_tasks(
-    model: BaseModel, jobs: Sequence[tuple[Task, Inputs]], decoding: Decoding
+    model: BaseModel,
+    jobs: Sequence[tuple[Task, Inputs]],
+    decoding: Decoding,
+    probabilities: bool = False,
 ) -> Iterator[Predictions]:
     """Tasks that decode alike are batched together, which saves compilations and padding."""
     config, prepared = model.config, []
@@ -83,22 +88,28 @@ def predict_tasks(
         is_ranked = any(metric in output.ranking_metrics for metric in task.metrics)
         rows = _outputs(model, task, examples) if is_ranked or not options else []
         if not options:
-            pairs = zip(passages, _by_input(rows, passages), strict=True)
-            yield Predictions(
-                [output.from_passages(*pair, config.data) for pair in pairs], counts, rows
-            )
+            by_input = _by_input(rows, passages)
+            labels = [*map(output.from_passages, passages, by_input, itertools.repeat(config.data))]
+            chances = map(output.probabilities, passages, by_input, labels) if probabilities else []
+            yield Predictions(labels, counts, rows, [*chances])
             continue
         written = list(itertools.islice(decoded[options], len(examples)))
         if output.is_free_text:
             counts["truncated_outputs"] = sum(len(ids) == options.max_length for ids in written)
-        has_rivals = len(examples) > len(passages)
+        needs_scores = probabilities or len(examples) > len(passages)
         scores = (
-            _log_probabilities(model, examples, written) if has_rivals else [0.0] * len(written)
+            _log_probabilities(model, examples, written) if needs_scores else [0.0] * len(written)
         )
         texts = _by_input([*map(model.tokenizer.decode, written)], passages)
-        yield Predictions(
-            [*map(output.from_texts, texts, _by_input(scores, passages))], counts, rows
-        )
+        labels = [*map(output.from_texts, texts, by_input := _by_input(scores, passages))]
+        chances = map(_probability_of_text, texts, by_input) if probabilities else []
+        yield Predictions(labels, counts, rows, [*chances])
+
+
+def _probability_of_text(texts: Sequence[str], scores: Sequence[float]) -> dict[str, Any]:
+    """Of the surest window that wrote something, if any did."""
+    _, score = max(zip((bool(text.strip()) for text in texts), scores, strict=True))
+    return {"probability": math.exp(score)}
 
 
 def _by_input(items: Sequence[Any], passages: Sequence[Sequence[Passage]]) -> list[list[Any]]:
@@ -131,7 +142,9 @@ def _log_probabilities(
 ) -> list[float]:
     eos, longest = model.config.model.eos_id, model.config.data.target_length
     pairs = zip(examples, outputs, strict=True)
-    whole = [example._replace(targets=np.append(ids, eos)[:longest]) for example, ids in pairs]
+    whole = [
+        example._replace(targets=np.append(ids, np.int32(eos))[:longest]) for example, ids in pairs
+    ]
     return [-float(row.sum()) for row in model.runner.map(programs.losses, whole)]
 
 
@@ -143,7 +156,7 @@ def evaluate_tasks(
     splits = [(task, task.with_noise(records, noise, noise.eval)) for task, records in splits]
     jobs = [(task, [record.texts for record in records]) for task, records in splits]
     answers = predict_tasks(model, jobs, decoding)
-    for (task, records), (predictions, cut, outputs) in zip(splits, answers, strict=True):
+    for (task, records), (predictions, cut, outputs, _) in zip(splits, answers, strict=True):
         labels = [record.label for record in records]
         metrics = {} if labels[0] is None else task.score(labels, predictions, outputs)
         invalid = sum(prediction is None for prediction in predictions)

@@ -1,5 +1,6 @@
 """The compiled programs of inference. Each maps a batch of one text a row to results by row."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from longchar.batch import Batch, Example, pack
+from longchar.errors import UserError
 from longchar.models import decoding
+from longchar.models.decoding_rules import Rules
 from longchar.models.front_ends.chunks import cut
 from longchar.models.losses import target_losses
 from longchar.models.transformer import Transformer
@@ -18,16 +21,46 @@ from longchar.models.transformer import Transformer
 class DecodeOptions(NamedTuple):
     """How to decode: greedily, by beam search, or by sampling at a positive temperature."""
 
-    max_length: int
+    max_length: int = 256
     beams: int = 1
     temperature: float = 0.0
     top_k: int = 0
+    top_p: float = 1.0
+    min_length: int = 0
+    no_repeat_ngram_size: int = 0
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    first_id: int = -1
+    ends_at_limit: bool = False
+
+    def check(self) -> None:
+        least = {"max_length": 1, "beams": 1, "temperature": 0, "top_k": 0, "min_length": 0}
+        for name, bound in (least | {"no_repeat_ngram_size": 0}).items():
+            if not (value := getattr(self, name)) >= bound:
+                raise UserError(f"cannot decode with {name}={value}, which is below {bound}")
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"cannot decode with top_p={self.top_p}; it is above 0 and at most 1")
+        if self.beams > 1 and self.temperature:
+            raise UserError("choose beam search (beams) or sampling (temperature), not both")
 
 
 def latents(bound: Transformer, batch: Batch, keys: Array) -> tuple[Array, Array]:
     """The encoder's output, and which of it is not padding."""
     encoded = bound.encode(batch)
     return encoded.latents.astype(jnp.float32), encoded.segments != 0
+
+
+def vectors(bound: Transformer, batch: Batch, keys: Array) -> Float[Array, "batch width"]:
+    values, is_real = latents(bound, batch, keys)
+    is_real = is_real[..., None]
+    pooled = {
+        "first": values[:, 0],
+        "mean": values.sum(1, where=is_real) / is_real.sum(1).clip(1),
+        "max": values.max(1, where=is_real, initial=-jnp.inf),
+    }[bound.config.pooling]
+    if bound.config.unit_vectors:
+        return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True).clip(1e-12)
+    return pooled
 
 
 def hidden_states(bound: Transformer, batch: Batch, keys: Array) -> tuple[Array, Array]:
@@ -75,6 +108,10 @@ def head_outputs(bound: Transformer, batch: Batch, keys: Array) -> Float[Array, 
     return bound(batch)
 
 
+def likeliest_ids(bound: Transformer, batch: Batch, keys: Array) -> Int[Array, "batch target"]:
+    return bound(batch).argmax(-1)
+
+
 def choice_scores(
     bound: Transformer, batch: Batch, keys: Array, choices: tuple[tuple[int, ...], ...]
 ) -> Float[Array, "batch choices"]:
@@ -114,11 +151,26 @@ def generate(
     length = search.max_length + (batch.inputs.shape[1] if continues else 0)
     step, state = start_decoding(bound, batch, length, search.beams)
     active = batch.input_segments[:, 0] != 0
+    last_at = search.max_length if search.ends_at_limit else 0
+    rules = Rules(
+        bound.config.start_id,
+        eos,
+        search.min_length,
+        search.no_repeat_ngram_size,
+        search.first_id,
+        last_at,
+    )
     if search.beams > 1:
-        return decoding.beam_search(step, state, active, length, eos, search.beams)
+        stopping = search.length_penalty, search.early_stopping
+        return decoding.beam_search(
+            step, state, active, length, eos, search.beams, rules.applied, *stopping
+        )
     choose: decoding.Choose = decoding.greedy
     if search.temperature:
-        choose = decoding.sampler(keys, search.temperature, search.top_k)
+        choose = decoding.sampler(keys, search.temperature, search.top_k, search.top_p)
+    restrict: decoding.Restrict = rules.applied
     if continues:
-        choose = decoding.prompted(jnp.where(batch.inputs == eos, 0, batch.inputs), choose)
-    return decoding.decode(step, state, active, length, eos, choose)
+        prompts = jnp.where(batch.inputs == eos, 0, batch.inputs)
+        choose = decoding.prompted(prompts, choose)
+        restrict = functools.partial(rules.applied, prompted=(prompts != 0).sum(1, keepdims=True))
+    return decoding.decode(step, state, active, length, eos, choose, restrict)

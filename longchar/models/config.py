@@ -55,6 +55,8 @@ class ModelConfig(Settings):
     head: str = "decoder"
     head_outputs: int = 0
     pooler: bool = False
+    pooling: Literal["mean", "first", "max", "none"] = "mean"
+    unit_vectors: bool = False
 
     block: Literal["t5", "bert"] = "t5"
     norm_epsilon: float = positive(1e-6)
@@ -64,6 +66,7 @@ class ModelConfig(Settings):
     max_positions: int = positive(512)
     decoder_max_positions: int = positive(512)
     token_types: int = 0
+    second_type: bool = False
     qk_norm: bool = True
     scale_scores: bool = True
     zero_init_outputs: bool = True
@@ -94,6 +97,9 @@ class ModelConfig(Settings):
 
     def check(self) -> None:
         self.require(self.dropout < 1, "dropout must be below 1")
+        self.require(
+            self.token_types > 1 or not self.second_type, "second_type needs token_types=2"
+        )
         self.require(self.merge < 1, "merge must be below 1")
         self.require(
             not self.merge or self.tokenizer == "byteified", "merge is for a byteified model"

@@ -12,24 +12,44 @@ from longchar.platforms import argmax
 # (state, previous ids, position) -> (logits, state). In memory, the state's leaves go row by row.
 Step = Callable[[Any, Int[Array, "rows"], Array], tuple[Float[Array, "rows vocab"], Any]]
 Choose = Callable[[Float[Array, "batch vocab"], Array], Int[Array, "batch"]]
+# (scores, ids so far, position) -> scores, with -inf for what must not come next.
+Restrict = Callable[[Float[Array, "rows vocab"], Int[Array, "rows length"], Array], Array]
 
 _NEVER = -1e9
+
+
+def _unrestricted(scores: Array, ids: Array, position: Array) -> Array:
+    return scores
 
 
 def greedy(logits: Float[Array, "batch vocab"], position: Array) -> Int[Array, "batch"]:
     return argmax(logits)
 
 
-def sampler(keys: Array, temperature: float, top_k: int) -> Choose:
+def sampler(keys: Array, temperature: float, top_k: int, top_p: float = 1.0) -> Choose:
     """With a key for each row, a text's sample does not depend on the rest of its batch."""
 
     def choose(logits: Float[Array, "batch vocab"], position: Array) -> Int[Array, "batch"]:
-        if 0 < top_k < logits.shape[1]:
-            logits = jnp.where(logits < jax.lax.top_k(logits, top_k)[0][:, -1:], -jnp.inf, logits)
         row_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, position)
-        return jax.vmap(jax.random.categorical)(row_keys, logits / temperature)
+        return jax.vmap(jax.random.categorical)(
+            row_keys, likeliest(logits / temperature, top_k, top_p)
+        )
 
     return choose
+
+
+def likeliest(
+    logits: Float[Array, "batch vocab"], top_k: int, top_p: float
+) -> Float[Array, "batch vocab"]:
+    """Keeps the `top_k` ids, and of those the fewest whose probability reaches `top_p`."""
+    if 0 < top_k < logits.shape[1]:
+        logits = jnp.where(logits < jax.lax.top_k(logits, top_k)[0][:, -1:], -jnp.inf, logits)
+    if top_p < 1:
+        rising = jnp.sort(logits)
+        dropped = (jax.nn.softmax(rising).cumsum(-1) <= 1 - top_p).sum(-1, keepdims=True)
+        least = jnp.take_along_axis(rising, dropped, -1, mode="clip")
+        logits = jnp.where(logits < least, -jnp.inf, logits)
+    return logits
 
 
 def prompted(prompts: Int[Array, "batch length"], choose: Choose) -> Choose:
@@ -43,14 +63,20 @@ def prompted(prompts: Int[Array, "batch length"], choose: Choose) -> Choose:
 
 
 def decode(
-    step: Step, state: Any, active: Bool[Array, "batch"], length: int, eos: int, choose: Choose
+    step: Step,
+    state: Any,
+    active: Bool[Array, "batch"],
+    length: int,
+    eos: int,
+    choose: Choose,
+    restrict: Restrict = _unrestricted,
 ) -> Int[Array, "batch length"]:
     """One sequence per active row, padded with zeros after EOS. Stops when all have ended."""
 
     def extend(loop: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
         position, active, ids, state = loop
         logits, state = step(state, ids[:, position], position)
-        chosen = jnp.where(active, choose(logits, position), 0)
+        chosen = jnp.where(active, choose(restrict(logits, ids, position), position), 0)
         return position + 1, active & (chosen != eos), ids.at[:, position + 1].set(chosen), state
 
     start = jnp.array(0), active, jnp.zeros((len(active), length + 1), jnp.int32), state
@@ -78,18 +104,33 @@ class _Beams(NamedTuple):
 
 
 def beam_search(
-    step: Step, state: Any, active: Bool[Array, "batch"], length: int, eos: int, beams: int
+    step: Step,
+    state: Any,
+    active: Bool[Array, "batch"],
+    length: int,
+    eos: int,
+    beams: int,
+    restrict: Restrict = _unrestricted,
+    length_penalty: float = 1.0,
+    early_stopping: bool | str = False,
 ) -> Int[Array, "batch length"]:
-    """The sequence with the best mean log-probability. `state` has `beams` rows per text.
+    """The sequence with the best log-probability over its length to the power `length_penalty`.
 
-    It stops and breaks ties as Hugging Face does by default, so that published scores reproduce.
+    `state` has `beams` rows per text. It stops and breaks ties as transformers does, so that
+    published scores reproduce.
     """
     batch = len(active)
+
+    def penalized(scores: Array, size: Array | int) -> Array:
+        return scores / jnp.asarray(size, jnp.float32) ** length_penalty
 
     def extend(loop: tuple[Array, Array, _Beams, _Beams, Any]) -> Any:
         position, active, open_beams, ended, state = loop
         logits, state = step(state, open_beams.ids[:, :, position].ravel(), position)
-        totals = open_beams.scores[..., None] + jax.nn.log_softmax(logits).reshape(batch, beams, -1)
+        allowed = restrict(
+            jax.nn.log_softmax(logits), jax.lax.collapse(open_beams.ids, 0, 2), position
+        )
+        totals = open_beams.scores[..., None] + allowed.reshape(batch, beams, -1)
         # Each beam can end in one way only, so twice as many candidates leave enough open.
         scores, best = jax.lax.top_k(totals.reshape(batch, -1), 2 * beams)
         parents, chosen = jnp.divmod(best, totals.shape[-1])
@@ -97,12 +138,15 @@ def beam_search(
         ids = ids.at[:, :, position + 1].set(chosen)
         ends = (chosen == eos) | (position + 1 == length)
 
-        counts = ends & active[:, None] & (jnp.arange(2 * beams) < beams)
-        newly_ended = _Beams(ids, jnp.where(counts, scores / (position + 1), _NEVER))
+        counts = ends & active[:, None] & (jnp.arange(2 * beams) < beams) & (scores > _NEVER)
+        newly_ended = _Beams(ids, jnp.where(counts, penalized(scores, position + 1), _NEVER))
         ended, _ = jax.tree.map(lambda *a: jnp.concatenate(a, 1), ended, newly_ended).best(beams)
         open_beams, kept = _Beams(ids, jnp.where(ends, _NEVER, scores)).best(beams)
         rows = jnp.take_along_axis(parents, kept, 1) + beams * jnp.arange(batch)[:, None]
-        active &= open_beams.scores[:, 0] / (position + 1) > ended.scores[:, -1]
+        best_size = length if early_stopping == "never" and length_penalty > 0 else position + 1
+        active &= penalized(open_beams.scores[:, 0], best_size) > ended.scores[:, -1]
+        if early_stopping is True:
+            active &= ended.scores[:, -1] == _NEVER
         state = jax.tree.map(lambda x: x.reshape(rows.size, -1)[rows].reshape(x.shape), state)
         return position + 1, active, open_beams, ended, state
 

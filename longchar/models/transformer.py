@@ -22,8 +22,10 @@ from longchar.models.gbst import shifted
 from longchar.models.heads import Logits, head_of
 from longchar.models.layers import precision_of
 from longchar.models.ngrams import LONGEST_NGRAM, NgramEmbedding
+from longchar.models.positions import places_in_segment
 from longchar.models.stack import LayerMemory, Stack
 from longchar.models.weights import Declaration, Path, declaration_at, declarations_in, weight
+from longchar.vocabulary import EOS
 
 
 class DecoderMemory(NamedTuple):
@@ -103,8 +105,11 @@ class Transformer(nn.Module):
 
     @at_model_precision
     def encode_latents(self, latents: Latents, batch: Batch) -> Encoded:
-        config = self.config
-        x = latents.values + self.token_types[0] if config.token_types else latents.values
+        config, x = self.config, latents.values
+        if config.second_type:
+            x += self.token_types[_in_second_text(config, latents, batch)]
+        elif config.token_types:
+            x += self.token_types[0]
         latent_of_id, context = keep_whole(latents.latent_of_id), Context(latents.segments)
         if config.has_globals:
             context = context._replace(
@@ -205,6 +210,16 @@ class Transformer(nn.Module):
         if self.config.anchor:
             x += anchor_rows(encoded.latents, anchors)
         return x.astype(self.dtype), context._replace(anchors=anchors)
+
+
+def _in_second_text(config: ModelConfig, latents: Latents, batch: Batch) -> Int[Array, "batch n"]:
+    """1 for the latents after the EOS that ends the first text of a pair."""
+    segments, index = batch.input_segments, jnp.arange(batch.inputs.shape[1])
+    eos = EOS if config.tokenizer == "byteified" else config.eos_id
+    follows_end = jnp.where(shifted(batch.inputs, segments, -1) == eos, index, -1)
+    is_second = jax.lax.cummax(follows_end, axis=1) > index - places_in_segment(segments)
+    rows, types = jnp.arange(len(segments))[:, None], jnp.zeros_like(latents.segments)
+    return types.at[rows, latents.latent_of_id].max(is_second.astype(types.dtype), mode="drop")
 
 
 def _latents_at(latent_of_id: Ids, positions: Int[Array, "batch n"]) -> Int[Array, "batch n"]:

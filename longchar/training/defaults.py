@@ -44,7 +44,7 @@ def with_head(launch: Launch, trained: Sequence[Task], scored: Sequence[Task]) -
         outputs = max((own.stop for own in head_slices(usable).values()), default=0)
         config = config.updated({"model": {"head": head, "head_outputs": outputs}})
     defaults: dict[str, Any] = {}
-    if not writes and not (parent and parent.config.model.head_outputs):
+    if not writes and not (parent and parent.config.model.head in ("mean", "first")):
         defaults["model.pooler"] = recipe.pooler
     if writes and len({task.prefix for task in trained}) > 1:
         defaults["data.template"] = "prompt"  # Only the prefix tells a decoder its task.

@@ -14,6 +14,7 @@ from jax.experimental.multihost_utils import sync_global_devices
 from jax.sharding import Mesh
 
 from longchar.checkpoints import store
+from longchar.checkpoints.generation_file import write_generation
 from longchar.checkpoints.metrics_file import (
     SCORE,
     best_row,
@@ -41,6 +42,7 @@ from longchar.training.setup import mesh_for, resolve, splittable
 from longchar.training.step import Trainer, TrainState, trainer_for
 from longchar.training.step_meter import StepMeter, require_finite
 from longchar.training.workdir import check_workdir, claim_workdir
+from longchar.training.writers import writers_of
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +72,7 @@ def prepare(settings: Mapping[str, Any], workdir: Path) -> Prepared:
     if not check_workdir(workdir, objective.config, provenance) and parent:
         objective.check_parent(parent)
     Frozen.of(objective.config, objective.frozen)
+    writers_of(objective.config)
     return Prepared(objective, parent, mesh, provenance)
 
 
@@ -87,6 +90,9 @@ def train_prepared(prepared: Prepared, workdir: Path) -> Model:
         if jax.process_index() == 0:
             objective.tokenizer.save(workdir)
             objective.describe(workdir)
+            # A task teaches a model outputs of its own, which the parent's limits would spoil.
+            if parent and not config.data.is_supervised:
+                write_generation(workdir, parent.generation)
         run = _Run(config, objective, mesh, workdir)
         with activity("setting up the weights"):
             state = run.first_state(start, parent)
@@ -143,7 +149,7 @@ class _Run:
             watching_for_preemption() as must_stop,
             activity("compiling the first step") as report,
             store.CheckpointWriter(self.workdir / "checkpoints", config.checkpoint.keep) as writer,
-            MetricsLog(self.workdir, start, steps) as metrics_log,
+            MetricsLog(self.workdir, config, start, steps) as metrics_log,
             contextlib.closing(
                 self._steps(state, start, meter := StepMeter(metrics_log))
             ) as updates,
@@ -190,7 +196,7 @@ class _Run:
             sync_global_devices("metrics read")
         if not is_evaluated(row) or row != rows[-1]:
             scores = self._evaluate(state, step)
-            with MetricsLog(self.workdir, step - 1, step) as metrics_log:
+            with MetricsLog(self.workdir, self.config, step - 1, step) as metrics_log:
                 metrics_log.write(row.pop("step"), row | scores)
         return state
 

@@ -32,7 +32,14 @@ _PATHS = ("data.path", "data.eval_path", "data.mixture", "init_from")
 # These may change while steps remain. After that, a report would credit them with the old scores.
 _TUNABLE = ("optimizer.", "model.dropout")
 # Their defaults follow the hardware and the data of each launch.
-_CHOSEN_AFRESH = ("train.accumulation", "mesh.", "data.dir", "data.labels", *_PATHS)
+_CHOSEN_AFRESH = (
+    "train.accumulation",
+    "train.trackers",
+    "mesh.",
+    "data.dir",
+    "data.labels",
+    *_PATHS,
+)
 
 
 def earlier_defaults(workdir: Path, given: Collection[str]) -> dict[str, Any]:

@@ -1,67 +1,39 @@
 """LED: BART with Longformer's attention in its encoder."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
+import numpy as np
+
+from longchar.checkpoints.families import longformer
+from longchar.checkpoints.families.bart import ENCODER_LAYER, Bart
 from longchar.checkpoints.families.base import Tensor
-from longchar.checkpoints.families.longformer import Longformer, global_projections
-from longchar.checkpoints.families.roberta import ACTIVATIONS, PROJECTIONS, with_bias
+from longchar.checkpoints.families.bert import PROJECTIONS
+from longchar.data.tokenizer import Tokenizer
 from longchar.models.config import ModelConfig
 
 _WINDOWED = "self_attn.longformer_self_attn"
-_LAYER = {"attention_norm": "self_attn_layer_norm", "mlp_norm": "final_layer_norm"}
-_LAYER |= {"mlp/up": "fc1", "mlp/down": "fc2"}
-_ENCODER_LAYER = _LAYER | {"attention/output": "self_attn.output"}
+_ATTENTION = f"encoder.layers.{{}}.{_WINDOWED}"
+_ENCODER_LAYER = ENCODER_LAYER | {"attention/output": "self_attn.output"}
 _ENCODER_LAYER |= {f"attention/{name}": f"{_WINDOWED}.{name}" for name in PROJECTIONS}
-_DECODER_LAYER = _LAYER | {"cross_attention_norm": "encoder_attn_layer_norm"}
-_DECODER_LAYER |= {
-    f"{ours}/{name}": f"{theirs}.{short}_proj"
-    for ours, theirs in [("attention", "self_attn"), ("cross_attention", "encoder_attn")]
-    for name, short in zip((*PROJECTIONS, "output"), ("q", "k", "v", "out"), strict=True)
-}
-_DROPOUT = {"attention": "attention_dropout", "activations": "activation_dropout"}
 
 
-class LED(Longformer):
-    prefix = "led."
+class LED(Bart):
+    prefix, encoder_layer, first_position = "led.", _ENCODER_LAYER, 0
+    classes: ClassVar[Mapping[str, str]] = {"decoder": "LEDForConditionalGeneration"}
+    position_keys = "max_encoder_position_embeddings", "max_decoder_position_embeddings"
 
     def model_settings(self) -> dict[str, Any]:
-        settings = self.settings
-        self.require(
-            {
-                "activation_function": ACTIVATIONS,
-                "decoder_start_token_id": [settings.get("eos_token_id", 2)],
-                "decoder_attention_heads": [settings["encoder_attention_heads"]],
-                "decoder_ffn_dim": [settings["encoder_ffn_dim"]],
-            }
-        )
-        return self.block_settings(settings["d_model"], settings["encoder_attention_heads"]) | {
-            "mlp_width": settings["encoder_ffn_dim"],
-            "encoder_layers": settings["encoder_layers"],
-            "decoder_layers": settings["decoder_layers"],
-            "norm_epsilon": 1e-5,
-            "activation": ACTIVATIONS[settings.get("activation_function", "gelu")],
-            "max_positions": settings["max_encoder_position_embeddings"],
-            "decoder_max_positions": settings["max_decoder_position_embeddings"],
-            "dropout": settings.get("dropout", 0.1),
-            "dropout_on": tuple(place for place, key in _DROPOUT.items() if settings.get(key)),
-        }
+        return super().model_settings() | longformer.window_settings(self.settings)
+
+    @classmethod
+    def settings_for(cls, model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any] | None:
+        settings = super().settings_for(model, tokenizer) if model.radius else None
+        return settings and settings | longformer.their_windows(model)
 
     def tensors(self, model: ModelConfig) -> list[Tensor]:
-        tensors = [
-            Tensor("embedding", "shared.weight"),
-            Tensor("logits/bias", "final_logits_bias", absent_zeros=model.vocab_size),
-            *global_projections(f"encoder.layers.{{}}.{_WINDOWED}", model.encoder_layers),
-        ]
-        for stack, names, depth in [
-            ("encoder", _ENCODER_LAYER, model.encoder_layers),
-            ("decoder", _DECODER_LAYER, model.decoder_layers),
-        ]:
-            tensors.append(Tensor(f"{stack}/positions", f"{stack}.embed_positions.weight"))
-            tensors += with_bias(f"{stack}/norm", f"{stack}.layernorm_embedding")
-            for ours, theirs in names.items():
-                tensors += with_bias(
-                    f"{stack}/layers/{ours}", f"{stack}.layers.{{}}.{theirs}", depth
-                )
-        if not model.tie_embeddings:
-            tensors.append(Tensor("logits/kernel", "lm_head.weight", transposed=True))
-        return tensors
+        projections = longformer.global_projections(_ATTENTION, model.encoder_layers)
+        return super().tensors(model) + projections
+
+    def inert_tensors(self, model: ModelConfig) -> dict[str, np.ndarray]:
+        return longformer.global_key_biases(_ATTENTION, model)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import regex
 from jaxtyping import Array, Float
+from scipy import special
 
 from longchar.attention.dense import MASKED
 from longchar.batch import Batch, Example
@@ -115,8 +116,15 @@ class Answer(Output):
     def from_passages(
         self, passages: Sequence[Passage], outputs: Sequence[np.ndarray], data: DataConfig
     ) -> str:
-        margin, answer = max(map(best_answer, passages, outputs))
+        margin, answer, _ = max(map(best_answer, passages, outputs))
         return "" if data.unanswerable and margin <= 0 else answer
+
+    def probabilities(
+        self, passages: Sequence[Passage], outputs: Sequence[np.ndarray], prediction: Any
+    ) -> dict[str, Any]:
+        """Of its start and its end together, within their window."""
+        *_, probability = max(map(best_answer, passages, outputs))
+        return {"probability": probability if prediction else None}
 
     def to_text(self, label: Answers) -> str:
         return label.texts[0] if label.texts else ""
@@ -125,6 +133,9 @@ class Answer(Output):
         answers = zip(log_probabilities, map(str.strip, texts), strict=True)
         _, surest = max((pair for pair in answers if pair[1]), default=(0, ""))
         return surest
+
+    def for_transformers(self) -> dict[str, Any]:
+        return {}
 
     def score(
         self, labels: Sequence[Answers], predictions: Sequence[str], outputs: Sequence[np.ndarray]
@@ -162,8 +173,8 @@ def locate(passage: Passage, answers: Answers) -> tuple[int, int] | None:
     return (inside[0], inside[-1]) if len(inside) and first <= start and end <= last else None
 
 
-def best_answer(passage: Passage, logits: Float[np.ndarray, "input 2"]) -> tuple[float, str]:
-    """By how much the best stretch beats "no answer here", and its text."""
+def best_answer(passage: Passage, logits: Float[np.ndarray, "input 2"]) -> tuple[float, str, float]:
+    """By how much the best stretch beats "no answer here", its text, and its probability."""
     starts, ends = logits[passage.positions].T
     best, answer = -np.inf, ""
     for first in np.argsort(-starts)[:20]:
@@ -171,7 +182,9 @@ def best_answer(passage: Passage, logits: Float[np.ndarray, "input 2"]) -> tuple
         last = first + ends[first:stop].argmax()
         if (total := starts[first] + ends[last]) > best:
             best, answer = total, passage.text[passage.starts[first] : passage.ends[last]]
-    return best - logits[0].sum(), answer.strip()
+    rivals = logits[np.append(0, passage.positions)]
+    probability = float(np.exp(best - special.logsumexp(rivals, axis=0).sum()))
+    return best - logits[0].sum(), answer.strip(), probability
 
 
 def _f1(guess: list[str], answer: list[str]) -> float:

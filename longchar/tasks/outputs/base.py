@@ -19,6 +19,7 @@ from longchar.tasks.inputs import InputEncoder, Passage
 from longchar.tasks.records import Record, Row, spelling
 from longchar.tasks.tables import read_table, with_list_parsed
 
+PER_LABEL = "probability_{}"
 # A text with typos, as a piece for each of its characters.
 Typos = Callable[[str], list[str]]
 
@@ -148,6 +149,10 @@ class Output(abc.ABC):
         """One input's prediction, from the head's outputs for each of its passages."""
         return self.from_head(outputs[0])
 
+    def for_transformers(self) -> dict[str, Any] | None:
+        """What `config.json` says of its head in transformers, if that has a class for it."""
+        return None
+
     # A decoder.
 
     def to_text(self, label: Any) -> str:
@@ -165,6 +170,21 @@ class Output(abc.ABC):
     def from_texts(self, texts: Sequence[str], log_probabilities: Sequence[float]) -> Any:
         """One input's prediction, from what was written for each of its passages."""
         return self.from_text(texts[0])
+
+    # Probabilities.
+
+    def probabilities(
+        self, passages: Sequence[Passage], outputs: Sequence[np.ndarray], prediction: Any
+    ) -> dict[str, Any]:
+        """The "probability" of a prediction, and any `PER_LABEL` ones, from a head's outputs.
+
+        With `choices`, a decoder's outputs are their scores. It may give a richer "prediction".
+        """
+        raise UserError(f"the output {type(self).__name__} has no probabilities")
+
+    @property
+    def probability_columns(self) -> tuple[str, ...]:
+        return ("probability",)
 
     # Scores.
 

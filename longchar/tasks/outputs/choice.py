@@ -12,14 +12,16 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jaxtyping import Array, Float
+from scipy import special
 
 from longchar import limits
 from longchar.batch import Batch
 from longchar.config import DataConfig
 from longchar.data.tables import NUMBER
 from longchar.errors import UserError
-from longchar.tasks.outputs.base import Output, require_labels
-from longchar.tasks.outputs.names import Named, as_labels, distinct_words
+from longchar.tasks.inputs import Passage
+from longchar.tasks.outputs.base import PER_LABEL, Output, require_labels
+from longchar.tasks.outputs.names import Named, as_label_ids, as_labels, distinct_words
 from longchar.tasks.records import Row, spelling
 from longchar.tasks.tables import without_total
 
@@ -98,6 +100,19 @@ class Choice(Named, Output):
     @property
     def choices(self) -> tuple[str, ...]:
         return self.words
+
+    def probabilities(
+        self, passages: Sequence[Passage], outputs: Sequence[np.ndarray], prediction: Any
+    ) -> dict[str, Any]:
+        chances = special.softmax(outputs[0].astype(float)).tolist()
+        return dict(zip(self.probability_columns, [max(chances), *chances], strict=True))
+
+    @property
+    def probability_columns(self) -> tuple[str, ...]:
+        return ("probability", *map(PER_LABEL.format, self.words))
+
+    def for_transformers(self) -> dict[str, Any]:
+        return as_label_ids(self.words) | {"problem_type": "single_label_classification"}
 
     def score(
         self, labels: Sequence[str], predictions: Sequence[Any], outputs: Sequence[np.ndarray]

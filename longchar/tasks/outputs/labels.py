@@ -10,11 +10,13 @@ from typing import Any, Self
 import numpy as np
 import optax
 from jaxtyping import Array, Float
+from scipy import special
 
 from longchar.batch import Batch
 from longchar.config import DataConfig
-from longchar.tasks.outputs.base import Output
-from longchar.tasks.outputs.names import Named, as_labels, distinct_words
+from longchar.tasks.inputs import Passage
+from longchar.tasks.outputs.base import PER_LABEL, Output
+from longchar.tasks.outputs.names import Named, as_label_ids, as_labels, distinct_words
 from longchar.tasks.records import Row
 
 
@@ -56,6 +58,20 @@ class Labels(Named, Output):
 
     def from_head(self, outputs: Float[np.ndarray, "labels"]) -> list[str]:
         return [self.words[index] for index in np.flatnonzero(outputs > 0)]
+
+    def probabilities(
+        self, passages: Sequence[Passage], outputs: Sequence[np.ndarray], prediction: Any
+    ) -> dict[str, Any]:
+        chances = special.expit(outputs[0].astype(float))
+        of_all = float(np.maximum(chances, 1 - chances).prod())
+        return dict(zip(self.probability_columns, [of_all, *chances.tolist()], strict=True))
+
+    @property
+    def probability_columns(self) -> tuple[str, ...]:
+        return ("probability", *map(PER_LABEL.format, self.words))
+
+    def for_transformers(self) -> dict[str, Any]:
+        return as_label_ids(self.words) | {"problem_type": "multi_label_classification"}
 
     def score(
         self, labels: Sequence[Any], predictions: Sequence[Any], outputs: Sequence[np.ndarray]

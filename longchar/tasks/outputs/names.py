@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from longchar import limits
 from longchar.errors import UserError
@@ -48,3 +49,9 @@ def as_labels(words: Iterable[str], path: str) -> dict[str, tuple[str, ...]]:
         raise UserError(f"{path} has no labels")
     limits.require_within(limits.LABELS, len(labels), f"the number of labels in {path}")
     return {"labels": labels}
+
+
+def as_label_ids(names: Sequence[str]) -> dict[str, Any]:
+    """As transformers stores the names of a head's outputs."""
+    numbers = {name: number for number, name in enumerate(names)}
+    return {"id2label": dict(enumerate(names)), "label2id": numbers}

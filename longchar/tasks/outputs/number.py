@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from longchar.batch import Batch
 from longchar.config import DataConfig
 from longchar.tasks.outputs.base import Output, require_labels
+from longchar.tasks.outputs.names import as_label_ids
 from longchar.tasks.records import Row, spelling
 from longchar.tasks.tables import without_total
 
@@ -98,6 +99,9 @@ class Number(Output):
             return parse_number(text)
         except ValueError:
             return None
+
+    def for_transformers(self) -> dict[str, Any]:
+        return as_label_ids(["score"]) | {"problem_type": "regression"}
 
     def score(
         self, labels: Sequence[float], predictions: Sequence[Any], outputs: Sequence[np.ndarray]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import regex
 from jaxtyping import Array, Float, Int
+from scipy import special
 
 from longchar.batch import Batch, Example
 from longchar.config import DataConfig, RunConfig
@@ -19,7 +20,7 @@ from longchar.data.tokenizer import Tokenizer
 from longchar.models.losses import target_losses
 from longchar.tasks.inputs import InputEncoder, Passage
 from longchar.tasks.outputs.base import Output, Typos
-from longchar.tasks.outputs.names import Named, as_labels, distinct_words
+from longchar.tasks.outputs.names import Named, as_label_ids, as_labels, distinct_words
 from longchar.tasks.records import Record, Row
 from longchar.tasks.tagged_files import Span, is_conll, read_tagged
 
@@ -126,12 +127,7 @@ class Tags(Named, Output):
         self, passages: Sequence[Passage], outputs: Sequence[np.ndarray], data: DataConfig
     ) -> list[Span]:
         """The ids of each word, or else of each character, vote on its tag, in every window."""
-        text = passages[0].text
-        starts = np.concatenate([passage.starts for passage in passages])
-        ends = np.concatenate([passage.ends for passage in passages])
-        logits = np.concatenate(
-            [row[p.positions] for p, row in zip(passages, outputs, strict=True)]
-        )
+        text, (starts, ends, logits) = passages[0].text, _by_id(passages, outputs)
         # A character of several bytes begins with its first.
         opens = np.diff(starts, prepend=-1) != 0
         units = _units(text, starts, ends, data.whole_words)
@@ -156,6 +152,29 @@ class Tags(Named, Output):
             previous = kind
         return _trimmed(spans, text)
 
+    def probabilities(
+        self, passages: Sequence[Passage], outputs: Sequence[np.ndarray], prediction: Any
+    ) -> dict[str, Any]:
+        """Each span gets its own: that its ids have its label, as their mean."""
+        starts, ends, logits = _by_id(passages, outputs)
+        chances, order = special.softmax(logits.astype(float), axis=1), starts.argsort()
+        chances, starts, ends = chances[order], starts[order], np.maximum.accumulate(ends[order])
+        spans = []
+        for span in prediction:
+            own = slice(ends.searchsorted(span["start"], "right"), starts.searchsorted(span["end"]))
+            begin = 1 + 2 * self.index[span["label"]]
+            spans.append(
+                span | {"probability": float(chances[own, begin : begin + 2].sum(1).mean())}
+            )
+        return {"prediction": spans}
+
+    @property
+    def probability_columns(self) -> tuple[str, ...]:
+        return ()
+
+    def for_transformers(self) -> dict[str, Any]:
+        return as_label_ids(["O", *(f"{place}-{word}" for word in self.words for place in "BI")])
+
     def score(
         self, labels: Sequence[Any], predictions: Sequence[Any], outputs: Sequence[np.ndarray]
     ) -> dict[str, float]:
@@ -165,6 +184,13 @@ class Tags(Named, Output):
             for rows in (labels, predictions)
         )
         return {"f1": 200 * len(truth & guesses) / max(len(truth) + len(guesses), 1)}
+
+
+def _by_id(passages: Sequence[Passage], outputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """The start, the end and the logits of every id of the text, window after window."""
+    pairs = zip(passages, outputs, strict=True)
+    parts = [(passage.starts, passage.ends, row[passage.positions]) for passage, row in pairs]
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _units(

@@ -83,10 +83,10 @@ class Byteify(TextObjective):
 
     def first_weights(self) -> dict[str, Any]:
         subwords, size = self.tokenizer.subwords, self.config.model.vocab_size
-        # Some models have more embeddings than subwords.
-        unused = size - len(subwords.spellings)
-        spellings = subwords.spellings + [np.zeros(0, np.int32)] * unused
-        preferences = np.pad(subwords.preferences(), (0, unused))
+        # Some models have more embeddings than subwords, and some have fewer.
+        unused = max(size - len(subwords.spellings), 0)
+        spellings = subwords.spellings[:size] + [np.zeros(0, np.int32)] * unused
+        preferences = np.pad(subwords.preferences()[:size], (0, unused))
         lexicon = lexicon_weights(spellings, self._frequencies(), preferences, subwords.unknown)
         return {"chunks": {"lexicon": lexicon}}
 
@@ -145,7 +145,7 @@ class Byteify(TextObjective):
                 texts += [piece.tobytes().decode(errors="ignore") for piece in pieces]
         counts = np.bincount(
             np.concatenate(self.tokenizer.for_targets.encode(texts)), minlength=size
-        )
+        )[:size]
         zipf = 1 / (np.arange(size) + 100)
         return np.log((1 - _ZIPF_SHARE) * counts / counts.sum() + _ZIPF_SHARE * zipf / zipf.sum())
 

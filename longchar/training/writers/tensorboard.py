@@ -9,18 +9,20 @@ from typing import Any
 from tensorboardX.proto import event_pb2
 
 from longchar.atomic import append
+from longchar.config import RunConfig
 from longchar.errors import UserError
 from longchar.paths import make_folder
 from longchar.tfrecord import framed
+from longchar.training.writers.base import Writer
 
 log = logging.getLogger(__name__)
 
 
-class Events:
-    """Continues after step `start`. A failed write loses its events, and not the run."""
+class Events(Writer):
+    """A failed write loses its events, and not the run."""
 
-    def __init__(self, folder: Path, start: int) -> None:
-        self._folder, self._unwritten = folder, list[bytes]()
+    def __init__(self, workdir: Path, config: RunConfig, start: int) -> None:
+        self._folder, self._unwritten = workdir / "tensorboard", list[bytes]()
         self._path: Path | None = None
         self._has_warned = False
         # It hides what an earlier launch logged after its last checkpoint.
@@ -32,6 +34,8 @@ class Events:
 
     def flush(self) -> None:
         events, self._unwritten = self._unwritten, []
+        if not events:
+            return
         if self._path is None:
             self._path = self._folder / f"events.out.tfevents.{time.time():.6f}"
             events.insert(0, _event(file_version="brain.Event:2"))
