@@ -14,7 +14,15 @@ from longchar.cli.main import COMMANDS, main
 from longchar.data.python_docs import python_docs
 from longchar.tasks import catalog
 from tests.glue_files import write_glue
-from tests.helpers import ROOT, SMALL_MODEL, free_port, run_python, sentences
+from tests.helpers import (
+    ROOT,
+    SMALL_MODEL,
+    free_port,
+    marked_rows,
+    run_python,
+    sentences,
+    write_table,
+)
 
 SMALL_RUN = {"data.input_length": 64, "train.steps": 2, "train.batch_size": 8}
 SMALL_NEW_MODEL = {f"model.{key}": value for key, value in SMALL_MODEL.items()}
@@ -188,3 +196,20 @@ def test_links_in_the_docs_lead_somewhere():
                 titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
                 assert anchor in slugs, (page, name, anchor)
+
+
+def test_the_notebook():
+    from tests.peers import saved
+
+    saved("parent", "Bert", "Model")
+    table = write_table(Path("a.csv"), marked_rows(), ("sentence", "label"))
+    names, small = {}, {"PARENT": "parent", "LABELLED": str(table), "STEPS": 2}
+    cells = json.loads((ROOT / "docs/tour.ipynb").read_text())["cells"]
+    _, *codes = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    for code in codes:  # All but the one that installs.
+        if code.startswith("!longchar"):
+            main(shlex.split(code)[1:])
+        else:
+            exec(code, names)
+            names |= small
+    assert names["predictions"] == names["model"].predict(["a dull, overlong mess"])

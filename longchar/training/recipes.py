@@ -75,7 +75,7 @@ T5 = Recipe(
     epochs=3, least_steps=500, writes=True, rates=(3e-4, 1e-3, 3e-3),
     sweep_settings=_CHARFORMER_PAPER)
 ROBERTA = Recipe(
-    "RoBERTa, Longformer and LED", _optimizer("adamw", 3e-5, 16) | {"data.template": "pair"},
+    "BERT, BART and their relatives", _optimizer("adamw", 3e-5, 16) | {"data.template": "pair"},
     epochs=3, least_steps=300, rates=(1e-5, 2e-5, 3e-5),
     head="first", pooler=True, writes=True, sweep_settings={"train.epochs": 10.0})
 # fmt: on
