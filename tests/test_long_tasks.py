@@ -23,7 +23,7 @@ from longchar.models.config import ModelConfig
 from longchar.models.transformer import Transformer
 from longchar.tasks.catalog import TASKS
 from longchar.tasks.outputs import Answer, Answers
-from longchar.tasks.outputs.text import rouge_scores
+from longchar.tasks.outputs.text import Text
 from longchar.tasks.own_file import own_task, with_labels_found
 from longchar.tasks.records import Row
 from longchar.tasks.squad import read_squad
@@ -104,10 +104,11 @@ def test_xquad_follows_squads_definition(real_data, language):
 def test_rouge_is_the_librarys_on_english_and_works_in_any_script():
     label, guess = "The cats sat on mats.\nIt's raining, again.", "Again it rains.\nA cat sat."
     expected = RougeScorer(["rouge1", "rouge2", "rougeLsum"], use_stemmer=True).score(label, guess)
-    assert rouge_scores([label], [guess.replace("\n", " ")]) == pytest.approx(
+    scores = Text().score([label], [guess.replace("\n", " ")], ())
+    assert {name: scores[name] for name in expected} == pytest.approx(
         {name: 100 * score.fmeasure for name, score in expected.items()}
     )
-    assert rouge_scores(["кошка спит", "猫在睡觉"], ["Кошка ест", "猫在吃饭"])["rouge1"] == 50
+    assert Text().score(["кошка спит", "猫在睡觉"], ["Кошка ест", "猫在吃饭"], ())["rouge1"] == 50
 
 
 @pytest.mark.parametrize(

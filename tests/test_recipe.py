@@ -7,8 +7,10 @@ import json
 import shutil
 
 import jax
+import jiwer
 import numpy as np
 import pytest
+import sacrebleu
 from flax.traverse_util import flatten_dict
 from scipy import stats
 
@@ -28,6 +30,7 @@ from longchar.experiments.sweep import expand
 from longchar.mesh import make_mesh
 from longchar.models.config import ModelConfig
 from longchar.models.transformer import Transformer
+from longchar.tasks.outputs.text import Text
 from longchar.training.objectives import objective_for
 from longchar.training.setup import resolve
 from tests.helpers import (
@@ -35,6 +38,7 @@ from tests.helpers import (
     marked_rows,
     on_file,
     run_python,
+    sentences,
     small_run,
     train,
     trainer_of,
@@ -211,3 +215,12 @@ def test_fine_tuned_seeds_are_compared_on_dev_and_on_a_file(tmp_path, capsys):
             f"--tasks={test}",
             f"--output={test}",
         )
+
+
+def test_a_sample_of_texts_scores_as_it_would_alone():
+    labels, guesses = sentences(20), sentences(10, seed=1) + sentences(20)[10:]
+    sample = np.random.default_rng(0).integers(20, size=20)
+    scores = Text().sample_scorer(labels, guesses, ())(sample)
+    labels, guesses = ([texts[at] for at in sample] for texts in (labels, guesses))
+    assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(guesses, [labels]).score)
+    assert scores["cer"] == pytest.approx(100 * jiwer.cer(labels, guesses))

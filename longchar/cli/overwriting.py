@@ -19,7 +19,7 @@ _MODEL_FILES: tuple[str, ...] = (
     "tasks.json",
     "tokenizer.json",
 )
-_MODEL_FILES += ("task_definitions.json",)
+_MODEL_FILES += ("task_definitions.json", "generation_config.json")
 
 
 def refuse_overwriting(

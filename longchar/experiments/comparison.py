@@ -123,11 +123,11 @@ def _scored(
 def _on_task(model: Model, task: Task, records: Sequence[Record]) -> Scored:
     noisy = task.with_noise(records, model.config.noise, model.config.noise.eval)
     [(guesses, _, outputs, _)] = predict_tasks(model, [(task, [r.texts for r in noisy])], "greedy")
-    is_ranked = any(metric in task.output.ranking_metrics for metric in task.metrics)
-    columns = [record.label for record in noisy], guesses, outputs if is_ranked else ()
+    scorer = task.output.sample_scorer([record.label for record in noisy], guesses, outputs)
 
     def score(sample: np.ndarray) -> Mapping[str, float]:
-        return task.score(*([column[at] for at in sample] for column in columns if len(column)))
+        scores = scorer(sample)
+        return {name: scores[name] for name in task.metrics}
 
     return Scored(len(noisy), records_fingerprint(noisy), score)
 

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import re
-import statistics
 import string
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,7 +20,7 @@ from longchar.config import DataConfig, RunConfig
 from longchar.data.tokenizer import Tokenizer
 from longchar.models.losses import target_losses
 from longchar.tasks.inputs import InputEncoder, Passage
-from longchar.tasks.outputs.base import Output, Typos
+from longchar.tasks.outputs.base import Output, SampleScorer, Typos
 from longchar.tasks.records import Answers, Record, Row
 from longchar.tasks.squad import QUESTION_FIELDS, read_squad
 from longchar.tasks.words import PUNCTUATION, WORD
@@ -140,6 +139,11 @@ class Answer(Output):
     def score(
         self, labels: Sequence[Answers], predictions: Sequence[str], outputs: Sequence[np.ndarray]
     ) -> dict[str, float]:
+        return self.sample_scorer(labels, predictions, outputs)(np.arange(len(labels)))
+
+    def sample_scorer(
+        self, labels: Sequence[Answers], predictions: Sequence[str], outputs: Sequence[np.ndarray]
+    ) -> SampleScorer:
         """Each prediction counts against its closest answer. With no answer, only "" is right."""
 
         def words(text: str) -> list[str]:
@@ -150,10 +154,8 @@ class Answer(Output):
             answers = [words(text) for text in label.texts or [""]]
             matches.append(guess in answers)
             overlaps.append(max(_f1(guess, answer) for answer in answers))
-        return {
-            "exact_match": 100 * statistics.fmean(matches),
-            "f1": 100 * statistics.fmean(overlaps),
-        }
+        by_question = {"exact_match": np.array(matches), "f1": np.array(overlaps)}
+        return lambda sample: {k: 100 * float(v[sample].mean()) for k, v in by_question.items()}
 
 
 def locate(passage: Passage, answers: Answers) -> tuple[int, int] | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from longchar.batch import Batch, Example
 from longchar.config import DataConfig, RunConfig
@@ -22,6 +22,7 @@ from longchar.tasks.tables import read_table, with_list_parsed
 PER_LABEL = "probability_{}"
 # A text with typos, as a piece for each of its characters.
 Typos = Callable[[str], list[str]]
+SampleScorer = Callable[[Int[np.ndarray, "sample"]], dict[str, float]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,6 +194,19 @@ class Output(abc.ABC):
         self, labels: Sequence[Any], predictions: Sequence[Any], outputs: Sequence[np.ndarray]
     ) -> dict[str, float]:
         """Every metric by name, from 0 to 100. `outputs` may be empty."""
+
+    def sample_scorer(
+        self, labels: Sequence[Any], predictions: Sequence[Any], outputs: Sequence[np.ndarray]
+    ) -> SampleScorer:
+        """`score` for any sample of these examples. One whose `score` is slow can do better."""
+
+        def score(sample: Int[np.ndarray, "sample"]) -> dict[str, float]:
+            columns = labels, predictions, outputs
+            return self.score(
+                *([rows[at] for at in sample] if len(rows) else [] for rows in columns)
+            )
+
+        return score
 
     def baseline(self, labels: Sequence[Any]) -> Any:
         """The one prediction that suits these training labels best, or None if there is none."""

@@ -13,7 +13,7 @@ import regex
 from longchar.config import DataConfig, RunConfig
 from longchar.data.files import has_typed_records
 from longchar.data.tokenizer import Tokenizer
-from longchar.tasks.outputs.base import Output
+from longchar.tasks.outputs.base import Output, SampleScorer
 from longchar.tasks.records import Record, Row
 from longchar.tasks.tables import read_table
 from longchar.tasks.words import PUNCTUATION, WORD
@@ -77,19 +77,35 @@ class Text(Output):
     def score(
         self, labels: Sequence[str], predictions: Sequence[str], outputs: Sequence[np.ndarray]
     ) -> dict[str, float]:
+        return self.sample_scorer(labels, predictions, outputs)(np.arange(len(labels)))
+
+    def sample_scorer(
+        self, labels: Sequence[str], predictions: Sequence[str], outputs: Sequence[np.ndarray]
+    ) -> SampleScorer:
         """The character error rate and chrF are those of the whole set, not means over texts."""
         import jiwer
         import sacrebleu
 
-        return rouge_scores(labels, predictions) | {
-            "exact_match": 100 * statistics.fmean(map(operator.eq, labels, predictions)),
-            "cer": 100 * jiwer.process_characters(list(labels), list(predictions)).cer,
-            "chrf": sacrebleu.corpus_chrf(predictions, [labels]).score,
-        }
+        by_text = _rouge_by_text(labels, predictions)
+        by_text["exact_match"] = 100 * np.array([*map(operator.eq, labels, predictions)])
+        aligned = [*map(jiwer.process_characters, labels, predictions)]
+        edits = np.array([one.substitutions + one.deletions + one.insertions for one in aligned])
+        lengths = np.array([one.substitutions + one.deletions + one.hits for one in aligned])
+        # The two halves of `corpus_score`, which sacreBLEU's own bootstrap also calls.
+        chrf = sacrebleu.CHRF()
+        counts = np.array(chrf._extract_corpus_statistics(predictions, [labels]))
+
+        def score(sample: np.ndarray) -> dict[str, float]:
+            return {name: float(values[sample].mean()) for name, values in by_text.items()} | {
+                "cer": float(100 * edits[sample].sum() / max(lengths[sample].sum(), 1)),
+                "chrf": chrf._compute_score_from_stats(counts[sample].sum(0).tolist()).score,
+            }
+
+        return score
 
 
-def rouge_scores(labels: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-    """Mean F-measures from Google's rouge-score, with stemming."""
+def _rouge_by_text(labels: Sequence[str], predictions: Sequence[str]) -> dict[str, np.ndarray]:
+    """F-measures from Google's rouge-score, with stemming."""
     from rouge_score import rouge_scorer, tokenizers
 
     class AnyScript(tokenizers.DefaultTokenizer):
@@ -105,4 +121,4 @@ def rouge_scores(labels: Sequence[str], predictions: Sequence[str]) -> dict[str,
         scorer.score(*(_SENTENCE_END.sub("\n", text) for text in pair))
         for pair in zip(labels, predictions, strict=True)
     ]
-    return {m: 100 * statistics.fmean(row[m].fmeasure for row in scores) for m in ROUGE_METRICS}
+    return {m: 100 * np.array([row[m].fmeasure for row in scores]) for m in ROUGE_METRICS}

@@ -18,6 +18,7 @@ from longchar.inference import programs
 from longchar.inference.model import Model
 from longchar.inference.runner import Runner
 from longchar.mesh import keep_whole
+from longchar.models.config import ModelConfig
 from longchar.models.gbst import shifted
 from longchar.models.losses import LossTerm, cross_entropy
 from longchar.models.transformer import Transformer
@@ -72,6 +73,10 @@ class SpanCorruptionObjective(TextObjective):
     @property
     def loss(self) -> SpanLoss:  # type: ignore[override]
         return SpanLoss(self.config.train.next_byte_weight)
+
+    def flops(self, model: ModelConfig, batch: Batch) -> int:
+        guesses = batch.inputs.size // 2 if self.config.train.next_byte_weight else 0
+        return super().flops(model, batch) + 6 * guesses * model.width * model.vocab_size
 
     def score(self, model: Model, text: FlatCorpus, limit: int) -> dict[str, float]:
         examples = held_out_examples(text, self.example_maker(model.config, text), limit)
