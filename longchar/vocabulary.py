@@ -1,5 +1,6 @@
 """The ids of byte models: padding, end and start of text, 256 bytes, then the sentinels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,12 @@ def is_byte(ids: Any) -> Any:
 def sentinels(count: int, distinct: int = SENTINELS) -> Int[np.ndarray, "count"]:
     """One id per span. They repeat after `distinct`, where their order still tells them apart."""
     return FIRST_SENTINEL + np.arange(count, dtype=np.int32) % distinct
+
+
+def joined(pieces: Sequence[str], marks: Int[np.ndarray, "gaps"]) -> Int[np.ndarray, "length"]:
+    """The pieces' ids, with a mark in each gap and EOS last."""
+    ends = np.append(marks, EOS).astype(np.int32)
+    return np.concatenate([*map(np.append, map(encode, pieces), ends)])
 
 
 def split_at_sentinels(ids: Int[np.ndarray, "length"]) -> list[str]:

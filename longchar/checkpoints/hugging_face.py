@@ -46,8 +46,8 @@ def open_model(source: str, folder: Path) -> SavedModel:
     family = kind(source, settings, tensors.keys())
     tokenizer = family.tokenizer(folder)
     reads_bytes = isinstance(tokenizer, ByteTokenizer)
-    model = {"tokenizer": "byt5" if reads_bytes else "subwords"}
-    model = PLAIN | model | {"eos_id": int(tokenizer.encode([""])[0][-1])}
+    model = PLAIN | {"tokenizer": "byt5" if reads_bytes else "subwords"}
+    model["eos_id"] = int(tokenizer.encode([""])[0][-1])
     try:
         model |= family.model_settings() | pooling_settings(source, folder)
     except KeyError as error:

@@ -29,9 +29,9 @@ RESAMPLES = 1000
 
 
 class Scored(NamedTuple):
-    """One model's answers. `score` gives the metrics of any sample of the `count` examples."""
+    """One model's answers. `score` gives the metrics of any sample of its examples."""
 
-    count: int
+    examples: int
     fingerprint: object
     score: Callable[[Int[np.ndarray, "sample"]], Mapping[str, float]]
 
@@ -59,9 +59,9 @@ def comparison_table(first: str, second: str, examples: Examples) -> Table:
 
 
 def paired_rows(task: str, first: list[Scored], second: list[Scored]) -> Iterator[dict[str, Any]]:
-    if len({(scored.count, scored.fingerprint) for scored in first + second}) > 1:
+    if len({(scored.examples, scored.fingerprint) for scored in first + second}) > 1:
         raise UserError(f"the models were not scored on the same examples of {task}")
-    count, rng = first[0].count, np.random.default_rng(0)
+    count, rng = first[0].examples, np.random.default_rng(0)
     metrics = list(first[0].score(np.arange(count)))
 
     def means(side: list[Scored], sample: np.ndarray) -> np.ndarray:

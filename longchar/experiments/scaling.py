@@ -82,8 +82,8 @@ class Ladder:
 
     def weights_for(self, flops: float) -> float:
         """Continues the ladder's own division of compute between size and steps."""
-        sizes = np.log([(rung.flops, rung.weights) for rung in self.rungs])
-        return math.exp(np.polyval(np.polyfit(*sizes.T, deg=1), math.log(flops)))
+        compute, weights = np.log([(rung.flops, rung.weights) for rung in self.rungs]).T
+        return math.exp(np.polyval(np.polyfit(compute, weights, deg=1), math.log(flops)))
 
 
 def matrix_weights(model: ModelConfig) -> int:

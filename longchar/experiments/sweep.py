@@ -44,7 +44,7 @@ def expand(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     one_at_a_time, as_published = axes.pop("one_at_a_time", False), axes.pop("as_published", False)
     if not axes and not as_published:
         raise UserError("the config has nothing in `sweep`; run it with `longchar train`")
-    sources = [(base | case).get("init_from") for case in [{}, *cases.values()]]
+    sources = [base.get("init_from"), *((base | case).get("init_from") for case in cases.values())]
     parents = {
         source: open_parent(source).config if source else None
         for source in [*sources, *axes.get("init_from", ())]

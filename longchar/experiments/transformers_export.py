@@ -24,8 +24,10 @@ from longchar.tasks.catalog import tasks_of
 from longchar.tasks.outputs import Output
 
 # What a family's settings need not give back: it is checked in another way, or is no weight.
-_APART = (*RUNTIME_KEYS, "tokenizer", "eos_id", "head", "head_outputs", "pooler", "pooling")
-_APART += ("unit_vectors", "radius", "dilation", "dilated_heads", "global_slots")
+_APART = (
+    *(*RUNTIME_KEYS, "tokenizer", "eos_id", "pooling", "unit_vectors"),
+    *("head", "head_outputs", "pooler", "radius", "dilation", "dilated_heads", "global_slots"),
+)
 # These stand beside the base model, and so have no prefix.
 _HEADS = ("classifier.", "qa_outputs.", "cls.", "lm_head.", "final_logits_bias")
 

@@ -51,9 +51,8 @@ def passages(pieces: Sequence[str], corruption: SpanCorruption) -> Iterator[Exam
     if (gaps := len(pieces) - 1) < 1:
         return
     for own in np.array_split(np.arange(gaps), -(-gaps // most)):
-        runs = map(vocabulary.encode, pieces[own[0] : own[-1] + 2])
         marks = vocabulary.sentinels(len(own), corruption.distinct_sentinels)
-        yield Example(np.concatenate([*map(np.append, runs, [*marks, np.int32(EOS)])]))
+        yield Example(vocabulary.joined(pieces[own[0] : own[-1] + 2], marks))
 
 
 class _Progress(NamedTuple):

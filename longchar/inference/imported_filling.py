@@ -29,8 +29,7 @@ def fill_sentinels(model: BaseModel, pieces: Sequence[str], max_length: int) -> 
         names = [*(f" <extra_id_{number}> " for number in range(gaps)), ""]
         [ids] = model.tokenizer.encode(["".join(map(str.__add__, pieces, names))])
     else:
-        ends = [*marks[:gaps], vocabulary.EOS]
-        ids = np.concatenate([*map(np.append, map(vocabulary.encode, pieces), np.int32(ends))])
+        ids = vocabulary.joined(pieces, marks[:gaps])
     length = min(gaps * (max_length + 1) + 1, max(_LONGEST_OUTPUT, max_length + 1))
     [written] = model.decode_examples([Example(ids)], programs.DecodeOptions(length))
     runs = np.split(written, np.flatnonzero(np.isin(written, marks[: gaps + 1])))[1:]
@@ -59,8 +58,7 @@ def fill_masks(model: BaseModel, pieces: Sequence[str]) -> list[str]:
         bare = [*(piece.rstrip(" ") for piece in pieces[:-1]), pieces[-1]]
         [ids] = tokenizer.encode([str(tokenizer.special("mask")).join(bare)])
     else:
-        ends = [mask] * (len(pieces) - 1) + [vocabulary.EOS]
-        ids = np.concatenate([*map(np.append, map(vocabulary.encode, pieces), np.int32(ends))])
+        ids = vocabulary.joined(pieces, np.full(len(pieces) - 1, mask))
     if len(places := np.flatnonzero(ids == mask)) != len(pieces) - 1:
         raise UserError("the text has the model's own mask token in it; make that a gap")
     example = Example(ids, ids[places], target_positions=places)
