@@ -11,7 +11,7 @@ T5_SMALL = "google-t5/t5-small"
 TEXTS = ["Åsa Berg reads a long text, slowly.", "A short one", "The window of the café is (shut)."]
 
 _ENCODER = {"hidden_size": 24, "num_attention_heads": 3, "intermediate_size": 32}
-_ENCODER |= {"num_hidden_layers": 2, "max_position_embeddings": 130}
+_ENCODER |= {"num_hidden_layers": 2, "max_position_embeddings": 514}
 _T5 = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_layers": 2}
 _T5 |= {"num_decoder_layers": 1, "decoder_start_token_id": 0, "vocab_size": 32128}
 _BART = {"d_model": 24, "vocab_size": 50265} | {
@@ -25,8 +25,8 @@ FAMILIES = {
     "Roberta": (ROBERTA, _ENCODER | {"vocab_size": 50265}),
     "Longformer": (ROBERTA, _ENCODER | {"vocab_size": 50265, "attention_window": [4, 8]}),
     "XLMRoberta": ("FacebookAI/xlm-roberta-base", _ENCODER | {"vocab_size": 250002}),
-    "Bart": (ROBERTA, _BART | {"max_position_embeddings": 128}),
-    "LED": (ROBERTA, _BART | {"attention_window": 4, "max_encoder_position_embeddings": 128}),
+    "Bart": (ROBERTA, _BART | {"max_position_embeddings": 512}),
+    "LED": (ROBERTA, _BART | {"attention_window": 4, "max_encoder_position_embeddings": 512}),
     "T5": (T5_SMALL, _T5),
     "MT5": (T5_SMALL, _T5),
 }

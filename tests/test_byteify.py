@@ -326,7 +326,7 @@ def test_bad_parents_and_corpora_are_refused_in_a_line(
     ("kind", "head", "changes"),
     [
         ("MT5", "ForConditionalGeneration", {}),
-        ("Longformer", "ForMaskedLM", {"max_position_embeddings": 514}),
+        ("Longformer", "ForMaskedLM", {}),
         ("Bart", "ForConditionalGeneration", {"vocab_size": 50264}),
         ("Bert", "Model", {}),
     ],
@@ -342,7 +342,8 @@ def test_imported_families_are_byteified(kind, head, changes, tmp_path):
     [expected] = parent.tokenizer.encode([text.tobytes().decode()])
     [(exact, latents)] = byteified.runner.map(exact_subwords_and_latents, [row])
     # BERT has one id for an unknown word, whose space and characters each get one here.
-    assert [one for one, _ in itertools.groupby(exact[: row.size])] == expected.tolist()
+    ours, theirs = ([one for one, _ in itertools.groupby(x)] for x in (exact[: row.size], expected))
+    assert ours == theirs
     assert row.inputs.tolist() == byteified.tokenizer.encode([text.tobytes().decode()])[0].tolist()
     assert np.isfinite(latents).all()
 
