@@ -18,10 +18,13 @@ from tests.glue_files import ROWS, write_glue
 from tests.helpers import (
     SMALL_FINETUNING,
     assert_trees_close,
+    marked_rows,
+    on_file,
     on_two_hosts,
     sentences,
     train,
     train_flags,
+    write_table,
 )
 
 

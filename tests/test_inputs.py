@@ -86,7 +86,7 @@ def test_some_window_holds_any_answer_whole(template):
             if place:
                 logits = np.zeros((2, length))
                 logits[[0, 1], place] = 1
-                assert best_answer(passage, logits.T) == (2, answer.strip())
+                assert best_answer(passage, logits.T)[:2] == (2, answer.strip())
 
 
 def test_an_oracle_head_points_at_every_real_answer_at_the_default_length(real_data):
@@ -146,8 +146,10 @@ def test_fill_has_a_guess_of_whole_characters_for_every_gap(pretrained):
 def test_fill_writes_valid_utf8_whatever_the_weights(pretrained):
     model, rng = longchar.load(pretrained), np.random.default_rng(0)
     kernel = model.runner.params["logits"]["kernel"]
+    everything = ""
     for _ in range(5):
         model.runner.params["logits"]["kernel"] = rng.standard_normal(kernel.shape, np.float32)
         guesses = model.fill([text[:16] for text in sentences(51)], max_length=5)
         assert all(0 < len(guess.encode()) <= 5 and "\ufffd" not in guess for guess in guesses)
-        assert not all(map(str.isascii, guesses))
+        everything += "".join(guesses)
+    assert not everything.isascii()

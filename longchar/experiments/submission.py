@@ -55,7 +55,7 @@ def write_submission(
     files = {}
     for task, records in zip(tasks, tests, strict=True):
         inputs = [record.texts for record in records]
-        [(labels, cut, _)] = predict_tasks(model_for(task), [(task, inputs)], decoding)
+        [(labels, cut, *_)] = predict_tasks(model_for(task), [(task, inputs)], decoding)
         counts = len(labels), cut["truncated"], labels.count(None)
         log.info("%s: %d predictions, %d truncated, %d invalid", task.name, *counts)
         output: Any = task.output  # Those of GLUE's tasks can all be spelt for its files.
