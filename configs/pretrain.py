@@ -21,7 +21,7 @@ _SIZES = {
     "base_long": (16384, 64, 200_000),
     "large_long": (16384, 128, 200_000),
 }
-# The tiny preset's best rate. With `optimizer.transfer`, it is the best at any width and depth.
+# Chosen on the tiny preset. With `optimizer.transfer`, it suits any width and depth.
 _RATE = 6e-3
 
 

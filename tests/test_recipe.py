@@ -32,6 +32,7 @@ from longchar.models.config import ModelConfig
 from longchar.models.transformer import Transformer
 from longchar.tasks.outputs.text import Text
 from longchar.training.objectives import objective_for
+from longchar.training.recipes import recipe_for
 from longchar.training.setup import resolve
 from tests.helpers import (
     SMALL_MODEL,
@@ -224,3 +225,9 @@ def test_a_sample_of_texts_scores_as_it_would_alone():
     labels, guesses = ([texts[at] for at in sample] for texts in (labels, guesses))
     assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(guesses, [labels]).score)
     assert scores["cer"] == pytest.approx(100 * jiwer.cer(labels, guesses))
+
+
+@pytest.mark.parametrize(("steps", "rate"), [(20_000, 1e-2), (10, 6e-3)])
+def test_a_pretrained_tiny_model_is_fine_tuned_at_a_rate_for_its_weights(steps, rate):
+    parent = resolve(read_settings("pretrain:tiny", [f"--config.train.steps={steps}"])).config
+    assert recipe_for(parent).settings["optimizer.learning_rate"] == rate

@@ -63,6 +63,11 @@ SCRATCH = Recipe(
 LONGCHAR = Recipe(
     "longchar's models", _optimizer("muon", 2e-3, 32, 50.0),
     epochs=3, least_steps=800, rates=(1e-3, 2e-3, 4e-3))
+# Minutes at the rates of `pretrain` leave a tiny model with large weights, which small steps hardly
+# move. Its n-grams are best moved little, or they learn the examples by heart.
+TINY = Recipe(
+    "the tiny preset, pre-trained", _optimizer("muon", 1e-2, 32, 3.0),
+    epochs=3, least_steps=800, rates=(5e-3, 1e-2, 2e-2))
 # What so little text has taught lets a model learn its examples by heart. Decay keeps only the part
 # of it that the task goes on using.
 BRIEF = Recipe(
@@ -92,7 +97,9 @@ def recipe_for(parent: RunConfig | None) -> Recipe:
     if model.width > ModelConfig.width:
         return _slowed(LONGCHAR, ModelConfig.width / model.width)
     bytes_read = parent.train.steps * parent.train.batch_size * parent.data.input_length
-    return BRIEF if bytes_read < _BRIEF_BYTES and not parent.data.is_supervised else LONGCHAR
+    if bytes_read < _BRIEF_BYTES and not parent.data.is_supervised:
+        return BRIEF
+    return TINY if parent.optimizer.transfer else LONGCHAR
 
 
 def _slowed(recipe: Recipe, factor: float) -> Recipe:
