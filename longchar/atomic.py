@@ -1,6 +1,7 @@
 """Writes that leave either the old file or the whole new one, and no drafts behind."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from longchar.cache import cache_folder, remove
 from longchar.errors import UserError
@@ -105,3 +107,7 @@ def is_stream(path: Path) -> bool:
 def write_atomically(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, "utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2) + "\n")

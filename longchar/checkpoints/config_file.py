@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from longchar.atomic import write_atomically
+from longchar.atomic import write_json
 from longchar.config import DataConfig, RunConfig
 from longchar.errors import UserError
 
@@ -15,7 +15,7 @@ CONFIG_FILE = "config.json"
 
 def write_config(folder: Path, config: RunConfig) -> None:
     values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
-    write_atomically(folder / CONFIG_FILE, json.dumps(values, indent=2) + "\n")
+    write_json(folder / CONFIG_FILE, values)
 
 
 def read_config(folder: Path) -> RunConfig:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from longchar.checkpoints.json_file import read_json, write_json
+from longchar.atomic import write_json
+from longchar.checkpoints.json_file import read_json
 
 log = logging.getLogger(__name__)
 

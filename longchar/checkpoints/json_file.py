@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from longchar.atomic import write_atomically
 from longchar.errors import UserError
 
 
@@ -19,7 +18,3 @@ def read_json(path: Path, kind: type = dict) -> Any:
             f"{path} is damaged: it is not a JSON {'object' if kind is dict else 'list'}"
         )
     return value
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value, indent=2) + "\n")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longchar.atomic import write_atomically
+from longchar.atomic import write_json
 from longchar.errors import UserError
 
 PROVENANCE_FILE = "provenance.json"
@@ -32,7 +32,7 @@ def dev_key(task: str) -> str:
 
 
 def write_provenance(workdir: Path, provenance: Provenance) -> None:
-    write_atomically(workdir / PROVENANCE_FILE, json.dumps(provenance._asdict(), indent=2) + "\n")
+    write_json(workdir / PROVENANCE_FILE, provenance._asdict())
 
 
 def read_provenance(workdir: Path) -> Provenance:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from longchar.atomic import write_atomically
+from longchar.atomic import write_json
 from longchar.errors import UserError
 
 TASKS_FILE = "tasks.json"
@@ -13,7 +13,7 @@ DEFINITIONS_FILE = "task_definitions.json"
 
 
 def write_task_facts(workdir: Path, facts: dict[str, dict[str, Any]]) -> None:
-    write_atomically(workdir / TASKS_FILE, json.dumps(facts, indent=2) + "\n")
+    write_json(workdir / TASKS_FILE, facts)
 
 
 def read_task_facts(workdir: Path) -> dict[str, dict[str, Any]]:
@@ -30,7 +30,7 @@ def read_task_facts(workdir: Path) -> dict[str, dict[str, Any]]:
 
 def write_task_definitions(folder: Path, definitions: Mapping[str, Any]) -> None:
     if definitions:
-        write_atomically(folder / DEFINITIONS_FILE, json.dumps(definitions, indent=2) + "\n")
+        write_json(folder / DEFINITIONS_FILE, definitions)
 
 
 def read_task_definitions(folder: Path) -> dict[str, Any]:

@@ -10,11 +10,10 @@ examples:
 import argparse
 import dataclasses
 import functools
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from longchar.atomic import write_atomically
+from longchar.atomic import write_json
 from longchar.cli.hosts import add_host_arguments
 from longchar.cli.overwriting import refuse_overwriting, with_other_splits
 from longchar.cli.process import start_process
@@ -171,7 +170,7 @@ def _show(flags: argparse.Namespace, results: dict[Any, Any], titles: dict[str, 
         return
     if flags.output:
         by_step = results if flags.all_checkpoints else results[flags.step]
-        write_atomically(flags.output, json.dumps(by_step, indent=2) + "\n")
+        write_json(flags.output, by_step)
     rows = [
         {
             "step": step,

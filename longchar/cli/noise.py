@@ -5,9 +5,8 @@ example:
 """
 
 import argparse
-import json
 
-from longchar.atomic import write_atomically
+from longchar.atomic import write_json
 from longchar.cli.overwriting import refuse_overwriting
 from longchar.cli.process import start_process
 from longchar.cli.shared_flags import add_runtime_arguments, output_file, picture_file
@@ -53,6 +52,6 @@ def run(flags: argparse.Namespace) -> None:
         rows += [{"model": source} | row for row in noise_curve(model, splits, flags.levels, kinds)]
     print(Table([row | {"noise": f"{row['noise']:g}"} for row in rows]).markdown(), end="")
     if flags.output:
-        write_atomically(flags.output, json.dumps(rows, indent=2) + "\n")
+        write_json(flags.output, rows)
     if flags.plot:
         plot_noise_curves(rows, flags.plot)

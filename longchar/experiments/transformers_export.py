@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from longchar.atomic import write_json
 from longchar.checkpoints.config_file import CONFIG_FILE
 from longchar.checkpoints.export import new_folder, write_tensors
 from longchar.checkpoints.families import FAMILIES, Family
 from longchar.checkpoints.generation_file import write_generation
 from longchar.checkpoints.hugging_face import PLAIN
-from longchar.checkpoints.json_file import write_json
 from longchar.checkpoints.saved import SavedModel
 from longchar.checkpoints.tokenizer_files import SETTINGS_FILE
 from longchar.data.tokenizer import SubwordTokenizer
