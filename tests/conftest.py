@@ -1,7 +1,10 @@
+import importlib.util
 import logging
 import os
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 # Before JAX or TFDS is imported: stay on the CPU, and off the network.
@@ -9,6 +12,24 @@ os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1")
 os.environ["JAX_PLATFORMS"] = os.environ.get("LONGCHAR_TEST_PLATFORM", "cpu")
 # Tests spend their time compiling, not running.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+
+def _seed_everything():
+    """Peers draw their weights from global generators, which the tests before would have moved."""
+    random.seed(0)
+    np.random.seed(0)
+    if importlib.util.find_spec("torch"):
+        importlib.import_module("torch").manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    _seed_everything()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    _seed_everything()
 
 
 @pytest.fixture(scope="session", autouse=True)

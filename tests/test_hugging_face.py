@@ -104,7 +104,7 @@ def test_t5_fine_tunes_and_exports_with_its_tokenizer(tmp_path):
     config = transformers.T5Config(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     transformers.T5ForConditionalGeneration(config).save_pretrained(source)
     transformers.AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained(source)
-    settings = {"init_from": str(source), "data.tasks": "glue/sst2", "train.steps": 40}
+    settings = {"init_from": str(source), "data.tasks": "glue/sst2", "train.steps": 160}
     settings |= {"data.dir": str(write_glue(tmp_path)), "train.batch_size": 4}
     settings |= {"optimizer.learning_rate": 0.03, "optimizer.warmup_steps": 1}
     train(settings, tmp_path / "run")
