@@ -54,6 +54,7 @@ class Batch(NamedTuple):
     -1 marks an empty row's `head_offsets`, an unused slot, and a target without an anchor. An
     objective may set `anchors`, which point each target at a position of the input. With `room`,
     the front end keeps to `borders`, and does not look for its own. `notes` stand at the borders.
+    With `packed`, the encoder reads that in the place of `inputs`.
     """
 
     inputs: Int[Any, "batch input"]
@@ -69,6 +70,14 @@ class Batch(NamedTuple):
     anchors: Int[Any, "batch target"] | None = None
     room: Room | None = None
     notes: Float[Any, "batch input note"] | None = None
+    packed: Any = None
+
+
+class Packed(NamedTuple):
+    """A batch's inputs in fewer rows, and where each starts in its device's rows, end to end."""
+
+    rows: Batch
+    starts: Int[Any, "batch"]
 
 
 def pack(

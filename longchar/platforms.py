@@ -5,17 +5,20 @@ gradient by a bfloat16 operand, at float32 speed. XLA on a CPU also widens any m
 axes or a transposed left side, and ignores `jax.default_matmul_precision("bfloat16")`.
 """
 
+import functools
 import math
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Int8
 
 from longchar.mesh import sequence_shards, tensor_shards
 
 Side = Literal["left", "right"] | None
 
+_FEW_ROWS = 64
 _EQUATIONS = {
     None: "...mk,...kn->...mn",
     "left": "...km,...kn->...mn",
@@ -25,6 +28,13 @@ _EQUATIONS = {
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """Without these instructions, XLA's bfloat16 products are slower than its float32 ones."""
+    features = Path("/proc/cpuinfo")
+    return features.exists() and "avx512_bf16" in features.read_text()
 
 
 def relu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -90,6 +100,16 @@ def matmul(
     return _matmul(jax.lax.collapse(left, 0, -1), right, dtype, transpose).reshape(
         *left.shape[:-1], -1
     )
+
+
+def integer_matmul(left: Int8[Array, "m k"], right: Int8[Array, "n k"]) -> Int[Array, "m n"]:
+    """`left @ right.T`."""
+    if not on_cpu() or len(left) > _FEW_ROWS:
+        return jnp.einsum("mk,nk->mn", left, right, preferred_element_type=jnp.int32)
+    # XLA widens a matmul with one row. It lays the right side out afresh, so that is the small one.
+    rows = jnp.pad(left, ((0, int(len(left) == 1)), (0, 0)))
+    result = jax.lax.dot_general(right, rows, (((1,), (1,)), ((), ())), None, jnp.int32)
+    return jax.lax.optimization_barrier(result).T[: len(left)]
 
 
 def _einsum(left: Array, right: Array, dtype: Any, transpose: Side) -> Float[Array, "... m n"]:

@@ -90,12 +90,12 @@ def test_each_example_is_run_once_and_in_one_shape(count, batch_size):
 
 
 def test_buckets_of_any_size_run_each_example_once(monkeypatch):
-    monkeypatch.setattr("longchar.inference.runner._COMPILATION_COST", 0)
+    monkeypatch.setattr("longchar.inference.batching._COMPILATION_COST", 0)
     lengths = np.random.default_rng(0).integers(1, 130, 60)
     examples = [Example(np.full(length, index)) for index, length in enumerate(lengths)]
     runner = Runner(CONFIG, {}, make_mesh(), tokens_per_device=700)
     assert runner.map(first_id, examples) == list(range(60))
-    batches = [indices for indices, *_ in runner._batches(examples, 1, 0)]
+    batches = [indices for indices, *_ in runner._batcher().batches(examples)]
     assert sorted(np.concatenate(batches)[:60]) == list(range(60))
 
 

@@ -14,10 +14,9 @@ from longchar.attention import classes, cudnn, splash
 from longchar.attention.window import Band, Operands
 from longchar.batch import Example
 from longchar.errors import UserError
-from longchar.inference import runner
+from longchar.inference import batching
 from longchar.mesh import make_mesh, place_devices
 from longchar.models.config import ModelConfig
-from longchar.models.transformer import param_shapes
 from longchar.models.weights import Declaration
 from longchar.training.collectives import collectives_in
 from longchar.training.optimizer import UpdateRule, make_optimizer
@@ -192,13 +191,13 @@ def test_stretches_of_a_long_row_equal_the_whole(monkeypatch, causal):
 
 
 def test_an_accelerator_evaluates_many_languages_with_few_programs(monkeypatch):
-    monkeypatch.setattr(runner, "on_cpu", lambda: False)
+    monkeypatch.setattr(batching, "on_cpu", lambda: False)
     config, rng, shapes = ModelConfig(), np.random.default_rng(0), set()
-    base = runner.Runner(config, param_shapes(config.updated({"width": 768})), make_mesh())
+    base = batching.Batcher(config, make_mesh(), weights=10**8)
     for count in [1024, *rng.integers(20, 33, 101)]:
         lengths = np.minimum(rng.lognormal(7.5, 1, count), 4096).astype(int) + 2
         examples = [
             Example(np.zeros(n), np.zeros(n * 753 // 4098)) for n in np.minimum(lengths, 4096)
         ]
-        shapes |= {(len(batch.indices), *batch[1:]) for batch in base._batches(examples, 1, 0)}
+        shapes |= {(len(batch.indices), *batch[1:]) for batch in base.batches(examples)}
     assert len(shapes) <= 2

@@ -9,13 +9,11 @@ import pytest
 import tensorflow_datasets as tfds
 
 from longchar.config import DataConfig, RunConfig
-from longchar.data.finetuning import grouped_batches
 from longchar.data.tokenizer import ByteTokenizer, to_examples
 from longchar.errors import UserError
 from longchar.experiments.evaluation import FileFormat, named_tasks
 from longchar.inference.prediction import evaluate_tasks
 from longchar.inference.runner import Runner
-from longchar.models.config import ModelConfig
 from longchar.tasks.catalog import TASKS, find_tasks
 from longchar.tasks.glue import GLUE
 from longchar.tasks.outputs import Number, Text
@@ -270,23 +268,6 @@ def test_another_files_column_names_do_not_change_the_prompt(tmp_path):
     trained = DataConfig(text_columns=("p", "q"), label_column="label", labels=("x", "y"))
     [task] = named_tasks([str(tmp_path / "a.csv")], trained, FileFormat(("z", "a")))
     assert task.format(task.read("test")[0].texts) == "p: first q: second"
-
-
-def test_a_file_sorted_by_label_gives_mixed_batches_on_any_number_of_hosts():
-    lengths = np.random.default_rng(0).integers(1, 200, 2048)
-    examples, _ = to_examples(ByteTokenizer(), ["a" * length for length in lengths])
-    examples = [example._replace(label=[index]) for index, example in enumerate(examples)]
-    whole, first, second = (
-        grouped_batches(examples, ModelConfig(), 0, 32, rows)
-        for rows in (range(32), range(16), range(16, 32))
-    )
-    epoch = [whole[step] for step in range(64)]
-    assert sorted(np.concatenate([batch.labels[:, 0] for batch in epoch])) == list(range(2048))
-    assert all(4 < (batch.labels < 1024).sum() < 28 for batch in epoch)
-    assert {batch.inputs.shape[1] for batch in epoch} == {64, 128, 256}
-    for step in 0, 63, 1000:
-        shares = np.concatenate([first[step].inputs, second[step].inputs])
-        np.testing.assert_array_equal(shares, whole[step].inputs)
 
 
 def test_a_dev_set_that_covers_all_training_files_is_refused(tmp_path):

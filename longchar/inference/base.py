@@ -52,6 +52,7 @@ class BaseModel:
             seed=seed,
             copies=search.beams,
             decoded=search.max_length,
+            packs=True,
         )
         if model.is_causal:
             pairs = zip(rows, examples, strict=True)
@@ -66,7 +67,12 @@ class BaseModel:
             return np.zeros((len(examples), 0), np.float32)
         ids = tuple(tuple(choice.tolist()) for choice in self.tokenizer.for_targets.encode(choices))
         rows = self.runner.map(
-            programs.choice_scores, examples, ids, copies=len(ids), decoded=max(map(len, ids))
+            programs.choice_scores,
+            examples,
+            ids,
+            copies=len(ids),
+            decoded=max(map(len, ids)),
+            packs=True,
         )
         return np.reshape(rows, (len(examples), len(ids)))
 

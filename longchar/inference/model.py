@@ -26,6 +26,8 @@ from longchar.mesh import make_mesh
 from longchar.models.front_ends import front_end_of
 from longchar.models.front_ends.chunks import Chunks
 from longchar.models.kernel_check import check_kernel
+from longchar.models.quantized import quantize
+from longchar.models.transformer import param_declarations
 from longchar.tasks.borders import passages_for
 from longchar.tasks.catalog import find_tasks
 from longchar.tasks.inputs import InputEncoder
@@ -56,7 +58,9 @@ class Model(BaseModel):
 
         `global_positions` has, for each text, the indices of its global ids; by default the first.
         """
-        rows = self.runner.map(programs.latents, self._examples(texts, global_positions))
+        rows = self.runner.map(
+            programs.latents, self._examples(texts, global_positions), packs=True
+        )
         return [latents[is_real] for latents, is_real in rows]
 
     def hidden_states(
@@ -79,7 +83,7 @@ class Model(BaseModel):
         passages, cut = passages_for(model, Text(), encoder, inputs, self.runner.with_borders)
         if cut:
             log.warning("%d input(s) were cut to %d ids", cut, length)
-        rows = self.runner.map(programs.vectors, [own[0].example for own in passages])
+        rows = self.runner.map(programs.vectors, [own[0].example for own in passages], packs=True)
         return np.array(rows, np.float32).reshape(len(texts), model.width)
 
     def generate(
@@ -256,5 +260,8 @@ def load(
     saved, mesh = open_saved(str(source), step), make_mesh()
     config = saved.config.updated({"model": {"attention": attention, "precision": precision}})
     check_kernel(config.model)
-    runner = Runner(config.model, saved.read_params(mesh), mesh)
+    params = saved.read_params(mesh)
+    if config.model.precision == "int8":
+        params = quantize(config.model, params, param_declarations(config.model))
+    runner = Runner(config.model, params, mesh)
     return Model(config, saved.tokenizer, runner, saved.task_definitions, saved.generation)

@@ -134,7 +134,8 @@ def _outputs(model: BaseModel, task: Task, examples: Sequence[Example]) -> list[
     if model.config.model.has_decoder:
         return list(model.score_examples(examples, task.output.choices))
     own = head_slices(model.tasks)[task.prefix]
-    return [row[..., own] for row in model.runner.map(programs.head_outputs, examples)]
+    rows = model.runner.map(programs.head_outputs, examples, packs=True)
+    return [row[..., own] for row in rows]
 
 
 def _log_probabilities(
@@ -145,7 +146,7 @@ def _log_probabilities(
     whole = [
         example._replace(targets=np.append(ids, np.int32(eos))[:longest]) for example, ids in pairs
     ]
-    return [-float(row.sum()) for row in model.runner.map(programs.losses, whole)]
+    return [-float(row.sum()) for row in model.runner.map(programs.losses, whole, packs=True)]
 
 
 def evaluate_tasks(

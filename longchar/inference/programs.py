@@ -119,7 +119,7 @@ def choice_scores(
     rows = [[Example(np.zeros(0, np.int32), np.array(choice))] for choice in choices]
     options = pack(rows, 0, max(map(len, choices)))
     pairs, encoded = jax.tree.map(
-        lambda x: x.repeat(len(rows), axis=0), (batch, bound.encode(batch))
+        lambda x: x.repeat(len(rows), axis=0), (batch._replace(packed=None), bound.encode(batch))
     )
     pairs = pairs._replace(
         targets=jnp.tile(options.targets, (len(keys), 1)),

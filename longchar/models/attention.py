@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from longchar.attention.anchored import anchored_attention
 from longchar.attention.dense import MASKED, bias_at, dense_attention, same_segment
 from longchar.attention.dropout import Dropout, dense_keep_factors
-from longchar.attention.global_rows import FoldedGlobalQKV
+from longchar.attention.global_rows import FoldedGlobalQKV, global_rows
 from longchar.attention.pattern import local_global_attention
 from longchar.models.config import ModelConfig, Window
 from longchar.models.layers import Dense, Norm
@@ -181,8 +181,14 @@ class CrossAttention(Projections):
     ) -> Float[Array, "batch length width"]:
         assert context.encoded is not None
         query = self.heads(self.query(x), self.query_norm)
-        memory, radius = memory or self.memory(context.encoded), self.config.cross_radius
         segments = context.segments, context.encoded.segments
+        if memory is None and self.config.folds_cross_attention(x.shape[1]):
+            key, value = (self.heads(one.kernel).astype(x.dtype) for one in (self.key, self.value))
+            bias = None if self.value.bias is None else self.heads(self.value.bias)
+            folded = FoldedGlobalQKV(query, context.encoded.latents, key, value, bias)
+            mask, scale = same_segment(*segments), self.config.score_scale
+            return self.merge(global_rows(folded, scale, mask, None, self.weight_dropout()))
+        memory, radius = memory or self.memory(context.encoded), self.config.cross_radius
         if not radius or context.anchors is None:
             batch, heads, keys, _ = memory.key.shape
             keep = dense_keep_factors(self.weight_dropout(), (batch, heads, x.shape[1], keys))

@@ -90,7 +90,7 @@ class ModelConfig(Settings):
 
     dropout: float = 0.0
     dropout_on: tuple[Literal["attention", "activations"], ...] = ("activations",)
-    precision: Literal["auto", "float32", "mixed", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "mixed", "bfloat16", "int8"] = "auto"
     attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"
     remat: bool = False
     scan: bool = False
@@ -154,6 +154,10 @@ class ModelConfig(Settings):
     def has_globals(self) -> bool:
         """Full attention has no need of them, and a causal model no use."""
         return self.global_slots > 0 and bool(self.radius) and not self.is_causal
+
+    def folds_cross_attention(self, targets: int) -> bool:
+        """For a few targets, projecting their queries costs less than projecting every key."""
+        return targets <= self.head_dim // 2 and not (self.qk_norm or self.cross_radius)
 
     @property
     def start_id(self) -> int:

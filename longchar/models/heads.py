@@ -12,6 +12,7 @@ from longchar.models.attention import Encoded
 from longchar.models.config import ModelConfig
 from longchar.models.front_ends import front_end_of
 from longchar.models.layers import ACTIVATIONS, Dense, Norm, dropout
+from longchar.models.quantized import quantized_kernel
 from longchar.models.weights import weight
 from longchar.platforms import matmul, operand_type
 from longchar.registry import Registry
@@ -34,10 +35,21 @@ class Logits(nn.Module):
             sizes, axes = (config.width, config.width), ("inputs", "width")
             hidden = Dense(config, *sizes, axes, role="output", name="transform")(x)
             x = Norm(config, name="norm")(ACTIVATIONS["gelu"](hidden))
+        if config.tie_embeddings and config.style.scales_tied_logits:
+            x *= config.width**-0.5
+        rounded = quantized_kernel(self)
+        logits = rounded.applied(x) if rounded else self._product(x, embedding)
+        if config.style.biases:
+            zeros, size = nn.initializers.zeros, (config.vocab_size,)
+            logits += weight(self, "bias", zeros, size, "bias", ("vocab",))
+        return logits
+
+    @nn.nowrap
+    def _product(self, x: Array, embedding: Array) -> Float[Array, "batch length vocab"]:
+        config = self.config
         side: Any
         if config.tie_embeddings:
             weights, side, axis = embedding, "right", 1
-            x = x * config.width**-0.5 if config.style.scales_tied_logits else x
         else:
             init, shape = nn.initializers.lecun_normal(), (config.width, config.vocab_size)
             kernel = weight(self, "kernel", init, shape, "output", ("width", "vocab"))
@@ -48,11 +60,8 @@ class Logits(nn.Module):
         pairs = zip(
             jnp.array_split(x, parts, -1), jnp.array_split(weights, parts, axis), strict=True
         )
-        terms = [matmul(part, rows, operand_type(x), side) for part, rows in pairs]
-        if config.style.biases:
-            zeros, size = nn.initializers.zeros, (config.vocab_size,)
-            terms.append(weight(self, "bias", zeros, size, "bias", ("vocab",)))
-        return sum(terms[1:], terms[0])
+        first, *others = (matmul(part, rows, operand_type(x), side) for part, rows in pairs)
+        return sum(others, first)
 
 
 class Head(nn.Module):

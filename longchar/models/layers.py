@@ -10,8 +10,9 @@ from jaxtyping import Array, Float
 
 from longchar.mesh import keep_units_split
 from longchar.models.config import ModelConfig
+from longchar.models.quantized import quantized_kernel
 from longchar.models.weights import Role, weight
-from longchar.platforms import gelu, matmul, on_cpu, operand_type, relu
+from longchar.platforms import cpu_has_bfloat16, gelu, matmul, on_cpu, operand_type, relu
 
 ACTIVATIONS: dict[str, Any] = {
     "squared_relu": lambda x: jnp.square(relu(x)),
@@ -30,10 +31,16 @@ class Precision(NamedTuple):
 
 def precision_of(config: ModelConfig) -> Precision:
     name: str = config.precision
-    if name == "auto":
-        # Many CPUs only emulate bfloat16.
+    if name in ("auto", "int8"):
+        # Published scores reproduce in float32. Under int8, this is for what is not quantized.
         name = "float32" if on_cpu() else "bfloat16"
     return Precision("float32", "bfloat16") if name == "mixed" else Precision(name, name)
+
+
+def for_training(config: ModelConfig) -> ModelConfig:
+    """Training takes bfloat16 products on a CPU too, if it has them."""
+    is_quicker = config.precision == "auto" and on_cpu() and cpu_has_bfloat16()
+    return config.updated({"precision": "mixed"}) if is_quicker else config
 
 
 class Dense(nn.Module):
@@ -46,9 +53,11 @@ class Dense(nn.Module):
 
     def setup(self) -> None:
         init = nn.initializers.zeros if self.zero_init else nn.initializers.lecun_normal()
-        self.kernel = weight(
-            self, "kernel", init, (self.inputs, self.outputs), self.role, self.axes
-        )
+        shape, self.rounded = (self.inputs, self.outputs), quantized_kernel(self)
+        if self.rounded:
+            self.kernel = self.rounded.kernel()
+        else:
+            self.kernel = weight(self, "kernel", init, shape, self.role, self.axes)
         self.bias = (
             weight(self, "bias", nn.initializers.zeros, (self.outputs,), "bias", self.axes[1:])
             if self.config.style.biases
@@ -56,7 +65,10 @@ class Dense(nn.Module):
         )
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        result = matmul(x, self.kernel.astype(x.dtype), operand_type(x))
+        if self.rounded:
+            result = self.rounded.applied(x)
+        else:
+            result = matmul(x, self.kernel.astype(x.dtype), operand_type(x))
         result = (result if self.bias is None else result + self.bias).astype(x.dtype)
         return keep_units_split(result, self.axes[1])
 

@@ -22,6 +22,7 @@ from longchar.models.gbst import shifted
 from longchar.models.heads import Logits, head_of
 from longchar.models.layers import precision_of
 from longchar.models.ngrams import LONGEST_NGRAM, NgramEmbedding
+from longchar.models.packing import unpacked
 from longchar.models.positions import places_in_segment
 from longchar.models.stack import LayerMemory, Stack
 from longchar.models.weights import Declaration, Path, declaration_at, declarations_in, weight
@@ -98,6 +99,8 @@ class Transformer(nn.Module):
     @at_model_precision
     def encode(self, batch: Batch) -> Encoded:
         """In a causal model, position i has read the ids before i."""
+        if batch.packed:
+            return unpacked(self.config, self.encode(batch.packed.rows), batch)
         latents = self._latents(batch)
         for name, term in latents.losses.items():
             self.sow("losses", name, term)

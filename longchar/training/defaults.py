@@ -8,6 +8,7 @@ from typing import Any
 
 from longchar.batch import Example
 from longchar.config import RunConfig
+from longchar.data.finetuning import are_short
 from longchar.errors import UserError
 from longchar.models.capacity import latent_count
 from longchar.tasks.task import Task, head_slices
@@ -61,7 +62,10 @@ def with_schedule(launch: Launch, examples: Sequence[Example], devices: int) -> 
         steps = min(steps or train.steps, train.steps)
     steps = steps or max(math.ceil(recipe.epochs * per_epoch), recipe.least_steps)
 
-    rows, latents = train.batch_size // devices, max(latent_count(model, e) for e in examples)
+    rows, sizes = train.batch_size // devices, [latent_count(model, e) for e in examples]
+    latents = max(sizes)
+    if are_short(examples, model):
+        latents = min(latents, 2 * sum(sizes) // len(sizes))
     layers = 2 if model.remat else model.encoder_layers
     row_size = latents // config.mesh.sequence * model.width * layers
     parts = (n for n in range(1, rows) if rows % n == 0 and rows // n * row_size <= _ACTIVATIONS)

@@ -69,6 +69,8 @@ def resolve(settings: Mapping[str, Any], workdir: Path | None = None) -> Launch:
     if config.model.has_subwords and not parent:
         kind = config.model.tokenizer
         raise UserError(f"model.tokenizer={kind} needs init_from, which brings the subwords")
+    if config.model.precision == "int8":
+        raise UserError("model.precision=int8 is for inference; give it when you load the model")
     launch = Launch(config, parent, frozenset(given), frozenset(settled))
     if not config.data.is_supervised:
         return launch

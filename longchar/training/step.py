@@ -17,7 +17,7 @@ from longchar.errors import UserError
 from longchar.mesh import batch_sharding, replicated, shardings_of
 from longchar.models.config import ModelConfig
 from longchar.models.front_ends import front_end_of
-from longchar.models.layers import precision_of
+from longchar.models.layers import for_training, precision_of
 from longchar.models.losses import LossTerm
 from longchar.models.transformer import (
     Transformer,
@@ -129,10 +129,12 @@ class Trainer:
             return optax.tree.add(total, share(trained, *part_and_key, whole)), None
 
         # Micro-batches take every n-th row, which leaves each row on its device.
-        split = len(batch.inputs) // self.accumulation, self.accumulation
-        parts = jax.tree.map(lambda x: x.reshape(*split, *x.shape[1:]).swapaxes(0, 1), batch)
+        count = self.accumulation
+        parts = jax.tree.map(
+            lambda x: x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1), batch
+        )
         zero = optax.tree.zeros_like(trained), {name: jnp.zeros(()) for name in whole}
-        return jax.lax.scan(add_share, zero, (parts, jax.random.split(key, self.accumulation)))[0]
+        return jax.lax.scan(add_share, zero, (parts, jax.random.split(key, count)))[0]
 
     def _terms(self, params: Any, batch: Batch, key: Array) -> dict[str, LossTerm]:
         """The objective's terms, and the front end's."""
@@ -165,7 +167,7 @@ def trainer_for(config: RunConfig, objective: Objective, mesh: Mesh) -> Trainer:
     rule, frozen = UpdateRule.of(config.optimizer), Frozen.of(config, objective.frozen)
     return _shared_trainer(
         kinds_of(config.model),
-        config.model,
+        for_training(config.model),
         objective.loss,
         rule,
         config.train.accumulation,

@@ -74,8 +74,9 @@ class Objective(abc.ABC):
 
     def flops(self, model: ModelConfig, batch: Batch) -> int:
         """Of a step on this batch."""
-        length = batch.room.latents if batch.room else batch.inputs.shape[1]
-        return len(batch.inputs) * _row_flops(model, length, batch.targets.shape[1])
+        rows, texts = batch.packed.rows if batch.packed else batch, len(batch.inputs)
+        positions = len(rows.inputs) * rows.room.latents if rows.room else rows.inputs.size
+        return texts * _row_flops(model, positions // texts, batch.targets.shape[1])
 
     def describe(self, workdir: Path) -> None:  # noqa: B027
         """Writes what a report needs beyond the config."""

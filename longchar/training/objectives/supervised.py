@@ -14,13 +14,13 @@ from longchar.batch import Batch, Example, pack
 from longchar.checkpoints.provenance import TRAINING_DATA, dev_key, records_fingerprint
 from longchar.checkpoints.tasks_file import write_task_definitions, write_task_facts
 from longchar.config import RunConfig
-from longchar.data.finetuning import grouped_batches
+from longchar.data.finetuning import labelled_batches
 from longchar.data.tokenizer import Tokenizer
 from longchar.errors import UserError
 from longchar.inference.model import Model
 from longchar.inference.prediction import evaluate_tasks, require_fitting_head
 from longchar.inference.runner import Runner
-from longchar.mesh import local_rows, row_shards
+from longchar.mesh import row_shards
 from longchar.models.capacity import require_lengths
 from longchar.models.front_ends import FRONT_ENDS, finds_borders, front_end_of
 from longchar.models.losses import LossTerm, cross_entropy
@@ -111,9 +111,7 @@ class Supervised(Objective):
         if any(task.output.is_free_text for task in scored):
             longest_target = max(longest_target, config.data.target_length)
         require_lengths(config.model, config.data.input_length, longest_target)
-        size = config.train.batch_size
-        rows = local_rows(mesh, size).tolist()
-        self.batches = grouped_batches(examples, config.model, config.seed, size, rows)
+        self.batches = labelled_batches(examples, config, mesh)
 
     @property
     def loss(self) -> TaskLoss:  # type: ignore[override]

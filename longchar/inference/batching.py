@@ -1,0 +1,150 @@
+"""Which texts go in which batch, and in what shape. Padding costs time, and so does each shape."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Int
+
+from longchar.batch import Example, bucket, round_up
+from longchar.mesh import SEQUENCE, row_shards
+from longchar.models.capacity import padded_ids
+from longchar.models.config import ModelConfig
+from longchar.models.front_ends import finds_borders
+from longchar.models.packing import LONGEST_ROW, SHORTEST_ROW, Packer
+from longchar.platforms import on_cpu
+
+TOKENS_PER_DEVICE = 8192
+# A compilation takes about as long as this many weights applied to one token.
+_COMPILATION_COST = 1e12
+_COMPILATION_COST_ON_ACCELERATOR = 1e15
+# Up to here, an accelerator pads to a power of two.
+_COARSE_LENGTHS = 16384
+# For longer outputs the decoder is most of the work, and it reads the padding at every step.
+_SHORT_OUTPUT = 32
+
+Indices = Int[np.ndarray, "texts"]
+
+
+class Shaped(NamedTuple):
+    """A batch's texts, with -1 for an empty row, and its padded lengths.
+
+    `shared` is the number and the length of the encoder's rows on a device, if texts share them.
+    """
+
+    indices: Indices
+    ids: int
+    targets: int
+    latents: int = 0
+    shared: tuple[int, int] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Batcher:
+    """For a program that makes `copies` of each row, and decodes `decoded` positions for each."""
+
+    config: ModelConfig
+    mesh: Mesh
+    weights: int
+    tokens_per_device: int = TOKENS_PER_DEVICE
+    copies: int = 1
+    decoded: int = 0
+
+    def batches(self, examples: Sequence[Example], packs: bool = False) -> Iterator[Shaped]:
+        """With `packs`, short texts share rows wherever they would fill more than one batch."""
+        left = {index: example.size for index, example in enumerate(examples)}
+        targets = max((len(example.targets) for example in examples), default=0)
+        packs &= self.decoded + targets <= _SHORT_OUTPUT and self.mesh.shape[SEQUENCE] == 1
+        # A decoder reads the unpacked texts, so that finer classes may repay their compilation.
+        finer = (SHORTEST_ROW // 4, SHORTEST_ROW // 2) if self.decoded else ()
+        for latents in (*finer, SHORTEST_ROW, LONGEST_ROW) if packs else ():
+            limit = latents * Packer(self.config).unit
+            sizes = {index: size for index, size in left.items() if size <= limit}
+            if latents in finer and sum(sizes.values()) * self.weights < 2 * self._compilation:
+                continue
+            if sum(sizes.values()) > row_shards(self.mesh) * self.tokens_per_device:
+                left = {index: size for index, size in left.items() if size > limit}
+                yield from self._packed(examples, sizes, _padded(targets, smallest=8))
+        yield from self._bucketed(examples, left)
+
+    def batch_size(self, count: int, row_tokens: int) -> int:
+        devices, most_rows = row_shards(self.mesh), self.tokens_per_device // row_tokens
+        if on_cpu():  # An accelerator would rather run empty rows than compile another size.
+            most_rows = min(most_rows, bucket(-(-count // devices), smallest=1))
+        return devices * max(most_rows, 1)
+
+    @property
+    def _compilation(self) -> float:
+        return _COMPILATION_COST if on_cpu() else _COMPILATION_COST_ON_ACCELERATOR * self.mesh.size
+
+    def _packed(
+        self, examples: Sequence[Example], sizes: dict[int, int], targets: int
+    ) -> Iterator[Shaped]:
+        packer, devices = Packer(self.config), row_shards(self.mesh)
+        _, length = packer.best_shape([sizes])
+        rows, longest = packer.fill(sizes, length), _padded(max(sizes.values()))
+        # Dealing the rows out in turn gives each device about as many texts.
+        parts = devices * -(-len(rows) // (max(self.tokens_per_device // length, 1) * devices))
+        dealt = [[*itertools.chain(*rows[part::parts])] for part in range(parts)]
+        count, most = _rounded(-(-len(rows) // parts)), _rounded(max(map(len, dealt)))
+        table = np.array([part + [-1] * (most - len(part)) for part in dealt], np.int32)
+        for indices in table.reshape(-1, devices * most):
+            shaped = self._shaped(examples, indices, longest, targets)
+            yield shaped._replace(shared=(count, length))
+
+    def _bucketed(self, examples: Sequence[Example], sizes: dict[int, int]) -> Iterator[Shaped]:
+        """One text a row. A bucket has one shape."""
+        left = np.array(sorted(sizes, key=lambda index: -sizes[index]), np.int32)
+        for length, shorter in self._buckets(sorted(sizes.values(), reverse=True)):
+            if (count := len(left) - shorter) <= 0:
+                continue
+            longest_target = max(len(examples[index].targets) for index in left.tolist())
+            targets = length if self.config.is_causal else _padded(longest_target, smallest=8)
+            # A decoded position holds less memory, and each step reads all the weights again.
+            size = self.batch_size(count, self.copies * (length + targets + self.decoded // 4))
+            # Shorter examples fill the last batch, whose rows are paid for anyway.
+            taken, left = np.split(left, [round_up(count, size)])
+            shaped = self._shaped(examples, taken, length, targets)
+            # Neighbours in the caller's order tend to finish decoding together.
+            for part in in_batches(np.sort(taken), size):
+                yield shaped._replace(indices=part)
+
+    def _shaped(
+        self, examples: Sequence[Example], indices: Indices, length: int, targets: int
+    ) -> Shaped:
+        if not finds_borders(self.config):
+            return Shaped(indices, length, targets)
+        longest = max((len(examples[index].inputs) for index in indices if index >= 0), default=0)
+        return Shaped(indices, padded_ids(self.config, longest, length), targets, length)
+
+    def _buckets(self, falling_lengths: list[int]) -> list[tuple[int, int]]:
+        """Padded lengths, each with how many examples it leaves for the shorter ones.
+
+        A group joins a longer one if that is cheaper than compiling.
+        """
+        buckets: list[tuple[int, int]] = []
+        shorter = len(falling_lengths)
+        for length, run in itertools.groupby(falling_lengths, _padded):
+            shorter -= (count := len(list(run)))
+            if buckets and count * (buckets[-1][0] - length) * self.weights < self._compilation:
+                length, _ = buckets.pop()
+            buckets.append((length, shorter))
+        return buckets
+
+
+def in_batches(indices: Indices, size: int) -> Int[np.ndarray, "batches size"]:
+    return np.pad(indices, (0, -len(indices) % size), constant_values=-1).reshape(-1, size)
+
+
+def _padded(length: int, smallest: int = 32) -> int:
+    if on_cpu() or length > _COARSE_LENGTHS:
+        return bucket(length, smallest)
+    return max(smallest, 1 << max(length - 1, 0).bit_length())
+
+
+def _rounded(count: int) -> int:
+    """Up by an eighth at most, so that like sets of texts get the same shape."""
+    return round_up(count, 1 << max(count.bit_length() - 4, 0)) if on_cpu() else _padded(count, 1)
