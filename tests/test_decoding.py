@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import jax
@@ -99,8 +100,20 @@ def test_buckets_of_any_size_run_each_example_once(monkeypatch):
     assert sorted(np.concatenate(batches)[:60]) == list(range(60))
 
 
-def test_a_book_is_encoded_as_any_text_is(model, monkeypatch):
-    expected = model.encode(texts := [" ".join(sentences(9))])
-    monkeypatch.setattr("longchar.models.stack._BOOK_LENGTH", 100)
+@pytest.mark.parametrize(
+    "changes",
+    [{"dilation": (1, 3)}, {"global_slots": 0}, {"block": "bert", "positions": "learned"}],
+    ids=str,
+)
+def test_a_book_is_encoded_as_any_text_is(changes, model, monkeypatch):
+    config = CONFIG.updated({"encoder_layers": 2, "radius": (4,), **changes})
+    runner = Runner(config, random_params(config), make_mesh())
+    model = dataclasses.replace(model, config=RunConfig(model=config), runner=runner)
+    texts = [" ".join(sentences(9)), " ".join(sentences(7, seed=1))]
+    chosen = [[0, 97, 300], [5]] if config.has_globals else None
+    expected = np.concatenate(model.encode(texts, global_positions=chosen))
+    monkeypatch.setattr("longchar.models.stretches.BOOK_LENGTH", 50)
+    monkeypatch.setattr("longchar.models.stretches.STRETCH", 40)
     _compiled.cache_clear()
-    np.testing.assert_allclose(model.encode(texts), expected, atol=1e-4)
+    actual = np.concatenate(model.encode(texts, global_positions=chosen))
+    np.testing.assert_allclose(actual, expected, atol=1e-4)

@@ -147,7 +147,7 @@ def _attend(
     if positions is None:
         return on_each_device(windows, dilations, operands, edges)
 
-    positions, slot_segments = _usable_slots(positions, segments)
+    positions, slot_segments = usable_slots(positions, segments)
     # Row by row. Indexed by a row's number, a batch that is split would be gathered.
     at_slots = functools.partial(jax.vmap(lambda at, row: row[at]), positions.clip(max=length - 1))
     offsets = positions[:, None, :] - jnp.arange(length)[:, None]
@@ -173,7 +173,7 @@ def _attend(
     return add(output, positions, global_outputs.astype(output.dtype))
 
 
-def _usable_slots(
+def usable_slots(
     positions: Int[Array, "batch slots"], segments: Int[Array, "batch length"]
 ) -> tuple[Int[Array, "batch slots"], Int[Array, "batch slots"]]:
     """Each slot's position and segment. A slot to ignore points past the end, in segment 0."""

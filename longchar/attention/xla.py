@@ -25,6 +25,7 @@ BLOCK = 128
 MAX_SINGLE_TILE = 512
 # More scores than this at a time do not stay in a CPU's cache.
 CPU_SCORES = 1 << 20
+_VECTOR = 16
 
 
 def window_attention(band: Band, operands: Operands) -> Float[Array, "batch length heads dim"]:
@@ -34,6 +35,9 @@ def window_attention(band: Band, operands: Operands) -> Float[Array, "batch leng
     if length <= min(MAX_SINGLE_TILE, largest_block + reach):
         return _single_tile(band, operands)
     tiling = Tiling.of(band, length, largest_block)
+    # A row of scores that ends in part of a vector takes up to twice as long on a CPU.
+    keys = tiling.span + (operands.extra.key.shape[1] if operands.extra else 0)
+    tiling = tiling._replace(span=min(length, tiling.span + -keys % _VECTOR))
     fitting = CPU_SCORES // (heads * tiling.block * tiling.span)
     most = max(fitting, 1) if on_cpu() else batch
     rows = max(count for count in range(1, min(most, batch) + 1) if batch % count == 0)

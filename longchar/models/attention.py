@@ -30,7 +30,10 @@ class Encoded(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What all layers of a stack share. `step` is the position being decoded with a cache."""
+    """What all layers of a stack share. `step` is the position being decoded with a cache.
+
+    With `whole`, the inputs are only global tokens, and these are what they read, and its segments.
+    """
 
     segments: Int[Array, "batch length"]
     global_positions: Int[Array, "batch slots"] | None = None
@@ -39,6 +42,7 @@ class Context(NamedTuple):
     step: Int[Array, ""] | None = None
     rotation: Rotation | None = None
     relative_bias: Float[Array, "heads offsets"] | None = None
+    whole: tuple[Float[Array, "batch all width"], Int[Array, "batch all"]] | None = None
 
 
 class KeysValues(NamedTuple):
@@ -102,6 +106,11 @@ class SelfAttention(Projections):
     def __call__(
         self, x: Float[Array, "batch length width"], context: Context, cache: Cache | None
     ) -> tuple[Float[Array, "batch length width"], Cache | None]:
+        if context.whole and context.global_positions is not None:
+            inputs, segments = context.whole
+            folded = self._global_qkv(x, context.global_positions)._replace(inputs=inputs)
+            mask = same_segment(context.segments, segments)
+            return self.merge(global_rows(folded, self.config.score_scale, mask, None, None)), None
         query = self.heads(self.query(x), self.query_norm)
         key = self.heads(self.key(x), self.key_norm)
         value = self.heads(self.value(x))

@@ -1,5 +1,6 @@
 """The one Transformer block, and a stack of them."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,9 +8,10 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from longchar.mesh import LAYERS, keep_sharded
+from longchar.models import stretches
 from longchar.models.attention import (
     Cache,
     Context,
@@ -26,12 +28,8 @@ from longchar.models.positions import (
     relative_buckets,
     rotation_at,
 )
+from longchar.models.stretches import Hidden
 from longchar.models.weights import Declaration, weight
-
-Hidden = Float[Array, "batch length width"]
-
-# Beyond this many positions, layers always run in a loop, which makes them share their memory.
-_BOOK_LENGTH = 1 << 15
 
 
 class Block(nn.Module):
@@ -51,18 +49,20 @@ class Block(nn.Module):
     ) -> tuple[Hidden, Cache | None]:
         self.sow("intermediates", "hidden_state", x)
         attention = SelfAttention(self.config, self.window, name="attention")
-        inputs, add = self._residual(x, "attention_norm")
+        inputs, add = self._residual(x, norm := Norm(self.config, name="attention_norm"))
+        if whole := context.whole:
+            context = context._replace(whole=(self._residual(whole[0], norm)[0], whole[1]))
         attended, cache = attention(inputs, context, cache)
         x = add(attended)
         if context.encoded is not None:
-            inputs, add = self._residual(x, "cross_attention_norm")
+            inputs, add = self._residual(x, Norm(self.config, name="cross_attention_norm"))
             x = add(self.cross_attention(inputs, context, memory))
-        inputs, add = self._residual(x, "mlp_norm")
+        inputs, add = self._residual(x, Norm(self.config, name="mlp_norm"))
         return keep_sharded(add(FeedForward(self.config, name="mlp")(inputs))), cache
 
-    def _residual(self, x: Hidden, name: str) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
+    def _residual(self, x: Hidden, norm: Norm) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
         """A branch's input, and what adds its output. T5 normalizes before, and BERT after."""
-        config, norm = self.config, Norm(self.config, name=name)
+        config = self.config
         if config.style.pre_norm:
             return norm(x), lambda output: x + dropout(config, output)
         return x, lambda output: norm(x + dropout(config, output))
@@ -140,7 +140,8 @@ class Stack(nn.Module):
     def _run(self, x: Hidden, context: Context) -> Hidden:
         keys = self._key_per_layer("dropout") if self.has_rng("dropout") else None
         layers: Any = self.get_variable("params", LAYERS), keys
-        scans, sown = self.config.scan or x.shape[1] > _BOOK_LENGTH, []
+        # In a loop, the layers share their memory.
+        scans, sown = self.config.scan or x.shape[1] > stretches.BOOK_LENGTH, []
         functions = {window: self._layer(window, context, scans) for window in self.windows}
         if scans:
             first = 0
@@ -162,12 +163,19 @@ class Stack(nn.Module):
     @nn.nowrap
     def _layer(self, window: Window, context: Context, scans: bool) -> Callable[[Hidden, Any], Any]:
         """A block as a pure function, which also gives what the block has sown."""
+        # A relative bias needs the true distance to a global token, which a stretch does not keep.
+        is_local = window.radius and context.encoded is None and context.relative_bias is None
+        in_stretches = is_local and stretches.reads_a_book(self, context.segments.shape[1])
 
         def layer(x: Hidden, params_and_key: Any) -> Any:
             params, key = params_and_key
             rngs = None if key is None else {"dropout": key}
             # Unlike `apply`, `bind` leaves the caller's `capture_intermediates` in force.
             block = self._block(window).bind({"params": params}, rngs=rngs, mutable=self._mutable())
+            if in_stretches:
+                reach = (window.radius or 0) * max(window.dilation)
+                apply: Any = functools.partial(self._block(window).apply, {"params": params})
+                return stretches.in_stretches(lambda *a: apply(*a)[0], x, context, reach), {}
             x, _ = block(x, context)
             return x, {
                 name: sown for name, sown in block.variables.items() if name != "params" and sown
