@@ -3,7 +3,7 @@ VENV ?= .venv
 ACCELERATOR ?= cuda
 BIN := $(VENV)/bin
 
-.PHONY: install quickstart test lint bench check-accelerator
+.PHONY: install quickstart test test-slow lint bench check-accelerator
 
 install: $(VENV)/.installed
 
@@ -11,7 +11,10 @@ quickstart: install
 	$(BIN)/python train.py --config=configs/quickstart.py --workdir=runs/quickstart
 
 test: install
-	$(BIN)/python -m pytest -q -n 2 --dist=worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist=worksteal -m "not slow"
+
+test-slow: install
+	$(BIN)/python -m pytest -q -n 2 --dist=worksteal -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,7 +8,18 @@ from pathlib import Path
 
 import transformers
 
-from benchmarks import attention, commands, gbst, inference, machine, pipeline, scale, step
+from benchmarks import (
+    attention,
+    commands,
+    encoding,
+    features,
+    gbst,
+    generation,
+    machine,
+    pipeline,
+    scale,
+    step,
+)
 from benchmarks.timing import Row
 from longchar.experiments.plots import plot_to
 from longchar.experiments.tables import Table
@@ -29,7 +40,10 @@ def plot_lengths(rows: list[Row], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help="the benchmarks to run; by default all")
-    parser.add_argument("--data_dir", type=Path, help="GLUE's folders, which `evaluation` needs")
+    parser.add_argument(
+        "--data_dir", default="", help="GLUE's folders; by default TFDS downloads it"
+    )
+    parser.add_argument("--byteified", type=Path, help="a byteified model for `features`")
     parser.add_argument("--book", type=Path, help="a text file for `start_up` to encode")
     parser.add_argument("--output", type=Path, default="runs/bench", help="a folder for results")
     flags = parser.parse_args()
@@ -37,13 +51,21 @@ def main() -> None:
         run.__name__: run
         for run in (
             *(attention.attention, attention.dilation, attention.lengths, attention.long_attention),
-            *(gbst.gbst, step.step, step.subwords, step.long_step, pipeline.pipeline),
-            *(inference.encode, inference.generate, scale.scale),
+            *(
+                gbst.gbst,
+                step.step,
+                step.same_work,
+                step.subwords,
+                step.long_step,
+                pipeline.pipeline,
+            ),
+            *(encoding.encode, generation.generate, scale.scale),
         )
     }
     known["start_up"] = functools.partial(commands.start_up, flags.book)
-    if flags.data_dir:
-        known["evaluation"] = functools.partial(commands.evaluation, flags.data_dir)
+    known["evaluation"] = functools.partial(commands.evaluation, flags.data_dir)
+    known["finetuning"] = functools.partial(commands.finetuning, flags.data_dir)
+    known["features"] = functools.partial(features.features, flags.byteified)
     if unknown := set(flags.names) - set(known):
         parser.error(f"cannot run {', '.join(unknown)}; choose from {', '.join(known)}")
 

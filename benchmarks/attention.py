@@ -15,7 +15,15 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from transformers import LongformerConfig
 from transformers.models.longformer.modeling_longformer import LongformerSelfAttention
 
-from benchmarks.machine import ON_CPU, OUR_TYPES, PEER_DEVICE, PEER_TYPES, peak_megabytes, waiting
+from benchmarks.machine import (
+    ON_CPU,
+    OUR_TYPES,
+    PEER_DEVICE,
+    PEER_TYPES,
+    eager_and_compiled,
+    peak_megabytes,
+    waiting,
+)
 from benchmarks.timing import Row, compare, median_seconds
 from longchar import local_global_attention
 
@@ -53,7 +61,8 @@ def our_passes(shape: Shape, dtype: str) -> tuple[Callable[[], Any], Any]:
     return functools.partial(compiled, *arguments), compiled.memory_analysis()
 
 
-def longformer_passes(shape: Shape, dtype: str) -> Callable[[], Any]:
+def longformer_passes(shape: Shape, dtype: str) -> tuple[Any, Callable[[Any], Any]]:
+    """The module, and what runs it."""
     width, window = shape.heads * shape.dim, 2 * shape.radius
     config = LongformerConfig(
         hidden_size=width, num_attention_heads=shape.heads, attention_window=[window]
@@ -72,12 +81,12 @@ def longformer_passes(shape: Shape, dtype: str) -> Callable[[], Any]:
     flags = torch.zeros_like(inputs[..., 0])
     flags[:, : shape.globals], flags[:, shape.length :] = 1e4, -1e4
 
-    def run() -> Any:
+    def run(module: Any) -> Any:
         options = {"is_index_masked": flags < 0, "is_index_global_attn": flags > 0}
         output = module(inputs, flags, is_global_attn=True, **options)[0]
         return output, torch.autograd.grad(output, tensors, inputs)
 
-    return run
+    return module, run
 
 
 def flex_passes(shape: Shape) -> Callable[[], Any]:
@@ -98,16 +107,17 @@ def _tensor(array: np.ndarray, dtype: str) -> torch.Tensor:
 
 def attention() -> Iterator[Row]:
     for shape in Shape(), Shape(700, 4, 32, 32, 1), Shape(10_007, 6, 48, 100, 3):
-        ours, memory = {}, {}
-        for dtype in OUR_TYPES:
-            ours[name := f"longchar {dtype}"], counts = our_passes(shape, dtype)
-            memory[name] = counts.temp_size_in_bytes / 1e6
-        peers = {f"Hugging Face {dtype}": longformer_passes(shape, dtype) for dtype in PEER_TYPES}
-        output, expected = ours["longchar float32"]()[0], peers["Hugging Face float32"]()[0]
-        expected = expected[:, : shape.length].numpy(force=True).reshape(output.shape)
-        np.testing.assert_allclose(output, expected, atol=1e-4)
-        for row in compare(f"Attention, {shape}", ours, {k: waiting(v) for k, v in peers.items()}):
-            yield row | {"scratch MB": memory.get(row["contender"])}
+        for dtype, peer_type in zip(OUR_TYPES, PEER_TYPES, strict=False):
+            (ours, counts), (module, run) = (
+                our_passes(shape, dtype),
+                longformer_passes(shape, peer_type),
+            )
+            if dtype == "float32":
+                output, expected = ours()[0], run(module)[0][:, : shape.length].numpy(force=True)
+                np.testing.assert_allclose(output, expected.reshape(output.shape), atol=1e-4)
+            peers = eager_and_compiled("Hugging Face", module, run)
+            own, *others = compare(f"Attention, {dtype}, {shape}", {"longchar": ours}, peers)
+            yield from [own | {"scratch MB": counts.temp_size_in_bytes / 1e6}, *others]
 
 
 def dilation() -> Iterator[Row]:
@@ -120,7 +130,8 @@ def lengths() -> Iterator[Row]:
     """For the plot. Memory is the peak on both sides, with the output and the gradients."""
     for length in 1024, 2048, 4096, 8192, 16384:
         ours, counts = our_passes(shape := Shape(length), OUR_TYPES[-1])
-        peer = waiting(longformer_passes(shape, PEER_TYPES[-1]))
+        module, run = longformer_passes(shape, PEER_TYPES[-1])
+        peer = waiting(functools.partial(run, module))
         memory = (counts.temp_size_in_bytes + counts.output_size_in_bytes) / 1e6
         seconds = median_seconds({"longchar": ours, "Hugging Face Longformer": peer})
         for name, peak in zip(seconds, (memory, peak_megabytes(peer)), strict=True):
@@ -132,8 +143,7 @@ def long_attention() -> Iterator[Row]:
     """Hugging Face has no dilation, and reads as many keys without it."""
     shape = Shape(16384, dilation=2)
     ours = {"longchar bfloat16": our_passes(shape, "bfloat16")[0]}
-    peers = {"Hugging Face": longformer_passes(shape, PEER_TYPES[-1])}
+    peers = eager_and_compiled("Hugging Face", *longformer_passes(shape, PEER_TYPES[-1]))
+    yield from compare(work := f"Dilated attention, {shape}", ours, peers)
     if PEER_DEVICE == "cuda":  # Elsewhere it has no backward pass.
-        peers["FlexAttention"] = flex_passes(shape)
-    for name, peer in peers.items():
-        yield from compare(f"Dilated attention, {shape}", ours, {name: waiting(peer)})
+        yield from compare(work, ours, {"FlexAttention": waiting(flex_passes(shape))})

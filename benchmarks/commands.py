@@ -1,44 +1,100 @@
 """Whole commands, start-up included, each in a new process."""
 
 import functools
+import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from benchmarks.machine import PEER_DEVICE, PEER_TYPES, PRECISIONS
-from benchmarks.peer_eval import MODEL
 from benchmarks.scale import measured
-from benchmarks.timing import Row, median_seconds, ratios, seconds_of
+from benchmarks.timing import Row, median_seconds, ratios
+from longchar.checkpoints.metrics_file import read_metrics
 from longchar.data.python_docs import python_docs
-from longchar.tasks.glue import GLUE
+from longchar.tasks.catalog import find_tasks
 
+T5, ROBERTA = "google-t5/t5-small", "FacebookAI/roberta-base"
+DEV_SETS = "glue/cola,glue/sst2,glue/mrpc,glue/stsb,glue/rte,glue/wnli"
+# As in the default run of three epochs.
+SCORED_EVERY = 86
 _ENCODE_A_BOOK = "import longchar; longchar.load('.').encode([open('book', 'rb').read().decode()])"
 
 
-def python(*arguments: str, **environment: str) -> str:
-    command = [sys.executable, *arguments]
-    return subprocess.check_output(command, text=True, env=os.environ | environment)
+def python(*arguments: str, environment: Mapping[str, str] | None = None) -> str:
+    return subprocess.check_output([sys.executable, *arguments], text=True, env=environment)
 
 
-def evaluation(data_dir: Path) -> Iterator[Row]:
-    """Once each, on the dev sets that are at hand. longchar starts with no compiled programs."""
-    tasks = ",".join(t.name for t in GLUE if (data_dir / t.source.folder / "dev.tsv").exists())  # type: ignore[attr-defined]
-    flags = "eval.py", f"--model={MODEL}", f"--tasks={tasks}", f"--data_dir={data_dir}"
-    seconds = {}
+def _timed(folder: str, *arguments: str) -> tuple[float, str]:
+    """The seconds and the output, with `folder` as the cache."""
+    start = time.perf_counter()
+    output = python(*arguments, environment=os.environ | {"LONGCHAR_CACHE": folder})
+    return time.perf_counter() - start, output
+
+
+def _with_scores(work: str, results: Mapping[str, tuple[float, float]]) -> Iterator[Row]:
+    for row in ratios(work, {name: one[0] for name, one in results.items()}, ["transformers"]):
+        yield row | {"score": results[row["contender"]][1]}
+
+
+def evaluation(data_dir: str) -> Iterator[Row]:
+    """Once each. The score is the mean over the tasks of their first metric."""
+    tasks = find_tasks([DEV_SETS])
+    splits = [(task, task.read("validation", data_dir)) for task in tasks]
+
+    def ours(folder: str, precision: str) -> tuple[float, float]:
+        flags = f"--model={T5}", f"--tasks={DEV_SETS}", f"--data_dir={data_dir}"
+        output = Path(folder, "results.json")
+        more = f"--precision={precision}", f"--output={output}"
+        seconds, _ = _timed(folder, "eval.py", *flags, *more)
+        results = json.loads(output.read_text())
+        return seconds, statistics.fmean(results[t.name][t.metrics[0]] for t in tasks)
+
+    def peer(folder: str, dtype: str) -> tuple[float, float]:
+        prompts = [[task.format(record.texts) for record in records] for task, records in splits]
+        (path := Path(folder, "prompts.json")).write_text(json.dumps(prompts))
+        command = "-m", "benchmarks.peers.evaluate", T5, dtype, PEER_DEVICE, str(path)
+        seconds, answers = _timed(folder, *command)
+        return seconds, statistics.fmean(
+            task.score([r.label for r in records], [*map(task.output.from_text, own)])[
+                task.metrics[0]
+            ]
+            for (task, records), own in zip(splits, json.loads(answers), strict=True)
+        )
+
     for precision, dtype in zip(PRECISIONS, PEER_TYPES, strict=False):
-        with tempfile.TemporaryDirectory() as cache:
-            ours = *flags, f"--precision={precision}"
-            peer = "-m", "benchmarks.peer_eval", dtype, PEER_DEVICE, str(data_dir), tasks
-            for name, command in (f"longchar {precision}", ours), (f"transformers {dtype}", peer):
-                seconds[name] = seconds_of(
-                    lambda c=command: print(python(*c, LONGCHAR_CACHE=cache), file=sys.stderr)  # type: ignore[misc]
-                )
-    peers = [name for name in seconds if name.startswith("transformers")]
-    yield from ratios(f"eval.py, t5-small on {tasks.replace('glue/', '')}", seconds, peers)
+        with tempfile.TemporaryDirectory() as folder:
+            results = {"longchar, empty cache": ours(folder, precision)}
+            results["transformers"] = peer(folder, dtype)
+            results["longchar, again"] = ours(folder, precision)
+        yield from _with_scores(f"eval.py, t5-small, {dtype}", results)
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, score = ours(folder, "int8")
+    row = {"work": "eval.py, t5-small, int8", "contender": "longchar, empty cache"}
+    yield row | {"ms": 1000 * seconds, "score": score}
+
+
+def finetuning(data_dir: str) -> Iterator[Row]:
+    """One epoch, once each, with scoring and checkpoints. The score is the last accuracy."""
+    [task] = find_tasks(["glue/mrpc"])
+    splits = (task.read(split, data_dir) for split in ("train", "validation"))
+    pairs = [[(record.texts, record.label) for record in records] for records in splits]
+    keys = f"init_from={ROBERTA}", f"data.tasks={task.name}", "train.epochs=1"
+    flags = [f"--config.{key}" for key in (*keys, f"eval.every={SCORED_EVERY}")]
+    with tempfile.TemporaryDirectory() as folder:
+        command = "train.py", "--config=finetune", f"--data_dir={data_dir}"
+        seconds, _ = _timed(folder, *command, f"--workdir={folder}/run", *flags)
+        last = read_metrics(Path(folder, "run"))[-1]
+        results = {"longchar": (seconds, last[f"eval/{task.name}/accuracy"])}
+        (path := Path(folder, "pairs.json")).write_text(json.dumps(pairs))
+        arguments = ROBERTA, PEER_TYPES[-1], PEER_DEVICE, str(path), str(SCORED_EVERY)
+        seconds, accuracy = _timed(folder, "-m", "benchmarks.peers.finetune", *arguments)
+        results["transformers"] = seconds, float(accuracy)
+    yield from _with_scores(f"Fine-tuning roberta-base on MRPC, {PEER_TYPES[-1]}", results)
 
 
 def start_up(book: Path | None) -> Iterator[Row]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from jaxtyping import Int
 
-from benchmarks.machine import OUR_TYPES, PEER_DEVICE, PEER_TYPES, waiting
+from benchmarks.machine import OUR_TYPES, PEER_DEVICE, PEER_TYPES, eager_and_compiled
 from benchmarks.timing import Row, compare
 from longchar import GBST
 
@@ -29,26 +29,27 @@ def our_passes(ids: Ids, width: int, dtype: str) -> Callable[[], Any]:
     return functools.partial(run, module.init(jax.random.key(0), ids), ids)
 
 
-def peer_passes(ids: Ids, width: int, dtype: str) -> Callable[[], Any]:
+def peer_passes(ids: Ids, width: int, dtype: str) -> dict[str, Callable[[], None]]:
     module = charformer_pytorch.GBST(
         num_tokens=384, dim=width, max_block_size=4, downsample_factor=2, score_consensus_attn=False
     ).to(PEER_DEVICE)
     tensor = torch.from_numpy(ids).to(PEER_DEVICE)
 
-    def run() -> Any:
+    def run(module: Any) -> Any:
         # The module fails when cast to bfloat16 whole; autocast is its way to that precision.
         with torch.autocast(PEER_DEVICE, torch.bfloat16, enabled=dtype == "bfloat16"):
             latents, _ = module(tensor, mask=tensor > 0)
         return torch.autograd.grad(latents, list(module.parameters()), latents.detach())
 
-    return waiting(run)
+    return eager_and_compiled("charformer-pytorch", module, run)
 
 
 def gbst() -> Iterator[Row]:
     for batch, length, width in (8, 1024, 768), (3, 5003, 256), (2, 130, 128):
         ids = np.random.default_rng(0).integers(3, 259, (batch, length))
-        yield from compare(
-            f"GBST, {batch} x {length:,} x {width}",
-            {f"longchar {dtype}": our_passes(ids, width, dtype) for dtype in OUR_TYPES},
-            {f"charformer-pytorch {dtype}": peer_passes(ids, width, dtype) for dtype in PEER_TYPES},
-        )
+        for dtype, peer_type in zip(OUR_TYPES, PEER_TYPES, strict=False):
+            yield from compare(
+                f"GBST, {dtype}, {batch} x {length:,} x {width}",
+                {"longchar": our_passes(ids, width, dtype)},
+                peer_passes(ids, width, peer_type),
+            )

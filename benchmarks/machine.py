@@ -1,5 +1,6 @@
 """Where the contenders run, and in which precisions. PyTorch joins JAX on a GPU, if it can."""
 
+import functools
 import os
 import platform
 import re
@@ -11,12 +12,14 @@ import jax
 import torch
 import transformers
 
+from longchar.platforms import cpu_has_bfloat16
+
 _CPU = path.read_text() if (path := Path("/proc/cpuinfo")).exists() else ""
 
 ON_CPU = jax.default_backend() == "cpu"
 PEER_DEVICE = "cuda" if not ON_CPU and torch.cuda.is_available() else "cpu"
 # Without these instructions, PyTorch's bfloat16 is a hundred times slower than its float32.
-_HAS_BFLOAT16 = PEER_DEVICE == "cuda" or re.search(r"avx512_bf16|amx_bf16|\bbf16\b", _CPU)
+_HAS_BFLOAT16 = PEER_DEVICE == "cuda" or cpu_has_bfloat16()
 
 PEER_TYPES = ("float32", "bfloat16") if _HAS_BFLOAT16 else ("float32",)
 OUR_TYPES = PEER_TYPES if ON_CPU else ("float32", "bfloat16")
@@ -42,6 +45,15 @@ def waiting(run: Callable[[], Any]) -> Callable[[], None]:
             torch.cuda.synchronize()
 
     return run_and_wait
+
+
+def eager_and_compiled(
+    name: str, module: Any, run: Callable[[Any], Any]
+) -> dict[str, Callable[[], None]]:
+    """`run(module)` both ways, since either may be the quicker."""
+    torch.compiler.reset()
+    modules = {name: module, f"{name}, compiled": torch.compile(module, dynamic=False)}
+    return {label: waiting(functools.partial(run, one)) for label, one in modules.items()}
 
 
 def peak_megabytes(run: Callable[[], Any]) -> float:

@@ -10,7 +10,7 @@ import torch
 import transformers
 from longchar.configs.models import preset
 
-from benchmarks.machine import PEER_DEVICE, PEER_TYPES, PRECISIONS, waiting
+from benchmarks.machine import PEER_DEVICE, PEER_TYPES, eager_and_compiled
 from benchmarks.timing import Row, compare, median_seconds
 from longchar import vocabulary
 from longchar.batch import Batch, pack
@@ -27,6 +27,7 @@ from longchar.training.step import trainer_for
 SHAPE: Any = {"width": 256, "heads": 4, "head_dim": 64, "mlp_width": 1024}
 SHAPE |= {"encoder_layers": 6, "decoder_layers": 2, "remat": False, "scan": False}
 MODEL = ModelConfig(**SHAPE)
+PLAIN: Any = {"optimizer": {"name": "adamw", "transfer": False}, "train": {"next_byte_weight": 0}}
 RADIUS_IN_BYTES = MODEL.radius[0] * MODEL.downsample
 
 
@@ -42,8 +43,10 @@ def corrupted(rows: int, length: int, mean_span: float = 20) -> Batch:
     )
 
 
-def our_step(model: ModelConfig, batch: Batch, optimizer: str = "adamw") -> Callable[[], Any]:
-    config, mesh = RunConfig(model=model).updated({"optimizer": {"name": optimizer}}), make_mesh()
+def our_step(model: ModelConfig, batch: Batch, **changes: Any) -> Callable[[], Any]:
+    """With the optimizer and the loss of `pretrain`, but for the `changes`."""
+    config, mesh = RunConfig().updated(read_config_flags("pretrain:tiny", [])), make_mesh()
+    config = dataclasses.replace(config, model=model).updated(changes)
     with jax.set_mesh(mesh):
         trainer = trainer_for(config, objective_for(config, ByteTokenizer()), mesh)
         state = trainer.init(0)
@@ -76,38 +79,43 @@ def peer_configs(length: int) -> dict[str, Any]:
     return configs | ({"T5": transformers.T5Config(**t5)} if length <= 2048 else {})
 
 
-def peer_step(config: Any, batch: Batch, dtype: str) -> Callable[[], Any]:
+def peer_steps(name: str, batch: Batch) -> dict[str, Callable[[], None]]:
+    config = peer_configs(batch.inputs.shape[1])[name]
     model = transformers.AutoModelForSeq2SeqLM.from_config(config).to(PEER_DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     inputs, targets = (
         torch.tensor(x).long().to(PEER_DEVICE) for x in (batch.inputs, batch.targets)
     )
 
-    def run() -> None:
-        with torch.autocast(PEER_DEVICE, torch.bfloat16, enabled=dtype == "bfloat16"):
-            loss = model(input_ids=inputs, labels=targets).loss
+    def run(module: Any) -> None:
+        with torch.autocast(PEER_DEVICE, torch.bfloat16, enabled="bfloat16" in PEER_TYPES):
+            loss = module(input_ids=inputs, labels=targets).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-    return waiting(run)
+    return eager_and_compiled(name, model, run)
 
 
 def step() -> Iterator[Row]:
-    for rows, length in (8, 1024), (2, 4096), (3, 700):
-        batch, quickest = corrupted(rows, length), MODEL.updated({"precision": PRECISIONS[-1]})
-        ours = {
-            f"longchar {name}": our_step(MODEL.updated({"precision": name}), batch)
-            for name in PRECISIONS
-        }
-        ours[f"longchar {PRECISIONS[-1]}, Muon"] = our_step(quickest, batch, "muon")
-        peers = {
-            f"{name} {dtype}": peer_step(config, batch, dtype)
-            for name, config in peer_configs(length).items()
-            for dtype in PEER_TYPES
-        }
+    """Compiling takes minutes, so only LongT5 and the quickest eager peer are compiled."""
+    for rows, length in (8, 1024), (3, 700), (2, 4096):
+        batch = corrupted(rows, length)
+        steps = {name: peer_steps(name, batch) for name in peer_configs(length)}
+        eager = median_seconds({name: both[name] for name, both in steps.items()})
+        peers = steps["LongT5"] | steps[min(eager, key=eager.__getitem__)]
+        ours = {"longchar": our_step(MODEL, batch)}
         yield from compare(f"Training step, {rows} x {length:,} bytes", ours, peers)
+
+
+def same_work() -> Iterator[Row]:
+    """LongT5's own model in longchar, with its optimizer."""
+    t5 = dataclasses.replace(preset("byte_t5_small"), **SHAPE, dropout=0.0, global_slots=0)
+    model = t5.updated({"radius": (RADIUS_IN_BYTES - 1,), "activation": "relu", "gated": False})
+    batch = corrupted(8, 1024)
+    ours = {"longchar": our_step(model, batch, **PLAIN)}
+    yield from compare("LongT5's step, 8 x 1,024 bytes", ours, peer_steps("LongT5", batch))
 
 
 def subwords() -> Iterator[Row]:
@@ -117,13 +125,13 @@ def subwords() -> Iterator[Row]:
     bytes_per_token = len(sample) / len(tokenizer.encode(sample.decode(errors="ignore")))
     t5 = dataclasses.replace(preset("byte_t5_small"), **SHAPE, vocab_size=32128)
     for rows, length in (8, 1024), (2, 4096):
-        batch, precision = corrupted(rows, length), {"precision": PRECISIONS[-1]}
+        batch = corrupted(rows, length)
         tokens = round(batch.text_bytes[0] / bytes_per_token)
         inputs, _ = SpanCorruption(0.15, 3, length).lengths(tokens)
         yield from compare(
             f"Training step, {rows} x {length:,} bytes or {inputs} subwords",
-            {"longchar": our_step(MODEL.updated(precision), batch)},
-            {"T5 in longchar": our_step(t5.updated(precision), corrupted(rows, inputs, 3))},
+            {"longchar": our_step(MODEL, batch, **PLAIN)},
+            {"T5 in longchar": our_step(t5, corrupted(rows, inputs, 3), **PLAIN)},
         )
 
 
@@ -132,7 +140,7 @@ def long_step() -> Iterator[Row]:
     config = RunConfig().updated(read_config_flags("quickstart", []))
     steps = {
         f"{rows} x {length:,} bytes": our_step(
-            config.model, corrupted(rows, length, config.data.mean_span), config.optimizer.name
+            config.model, corrupted(rows, length, config.data.mean_span)
         )
         for rows, length in ((1, 4096), (16, 4096), (1, 65536))
     }

@@ -11,17 +11,18 @@ Contenders = Mapping[str, Callable[[], Any]]
 Row = dict[str, Any]
 
 MOST_ROUNDS = 7
-ENOUGH_SECONDS = 6
+ENOUGH_SECONDS = 3
 
 
 def median_seconds(contenders: Contenders) -> dict[str, float]:
-    """The median time of each contender, after one untimed call that compiles and warms up."""
+    """Each call is timed after one of its own, which compiles, and fills the caches."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(MOST_ROUNDS + 1):
+    for _ in range(MOST_ROUNDS):
         for name, run in contenders.items():
-            if sum(times[name][1:]) < ENOUGH_SECONDS:
+            if sum(times[name]) < ENOUGH_SECONDS:
+                seconds_of(run)
                 times[name].append(seconds_of(run))
-    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def seconds_of(run: Callable[[], Any]) -> float:
