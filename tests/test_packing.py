@@ -59,9 +59,9 @@ def test_inference_packs_many_texts_into_one_shape_and_gives_the_same():
     config = SMALL.updated(KINDS["t5"])
     texts = texts_of(np.random.default_rng(0).integers(1, 100, 120))
     runner = Runner(config, random_params(config), make_mesh(), tokens_per_device=1024)
-    [(*_, (rows, length))] = {one[1:] for one in runner._batcher().batches(texts, packs=True)}
-    count = len([*runner._batcher().batches(texts, packs=True)])
-    assert count * rows * length < 1.15 * sum(text.size for text in texts)
+    batches = [*runner._batcher().batches(texts, packs=True)]
+    [(*_, (rows, length))] = {batch[1:] for batch in batches}
+    assert len(batches) * rows * length < 1.15 * sum(text.size for text in texts)
     for program, *options in [
         (programs.generate, programs.DecodeOptions(4, temperature=1.0)),
         (programs.choice_scores, ((5, 1), (6, 7, 1))),
@@ -84,6 +84,19 @@ def test_every_text_is_in_one_batch_and_fits_its_rows(seed):
             rows, _ = Packer(SMALL).packed(own, shared, groups_of(len(own), 1), range(len(own)))
             assert rows.inputs.shape == shared
             assert np.count_nonzero(rows.inputs) == sum(text.size for text in own if text)
+
+
+@pytest.mark.parametrize(("copies", "longest"), [(1, 120), (1, 500), (4, 24), (77, 24)])
+def test_neither_copies_nor_one_long_text_swell_a_packed_batch(copies, longest):
+    texts = texts_of([*np.random.default_rng(0).integers(3, 20, 3000), longest])
+    batcher = Batcher(SMALL.updated(KINDS["t5"]), make_mesh(), 10**8, copies=copies, decoded=8)
+    for batch in batcher.batches(texts, packs=True):
+        assert copies * len(batch.indices) * batch.ids <= 3 * batcher.tokens_per_device
+
+
+def test_texts_are_not_packed_where_their_alignment_would_waste_more():
+    batcher = Batcher(SMALL.updated({"max_block_size": 7}), make_mesh(), 10**6)
+    assert not any(batch.shared for batch in batcher.batches(texts_of([20] * 3000), packs=True))
 
 
 def config_with(**train):

@@ -111,7 +111,8 @@ def _short_shapes(
         longest = max(text.size for text in texts), max(len(text.targets) for text in texts)
         return np.array([*map(round_up, longest, (8 * packer.unit, _TARGET_MULTIPLE))])
 
-    def shape(length: int, targets: int, batches: Sequence[Sequence[Example]]) -> _Shape:
+    def shape(padded: np.ndarray, batches: Sequence[Sequence[Example]]) -> _Shape:
+        length, targets = padded.tolist()
         sizes = [{at: texts[at].size for at in part} for texts in batches for part in parts]
         shared = packer.best_shape([*sizes, {0: length}])
         saves = packer.cost(*shared) < packer.cost(len(parts[0]), length)
@@ -123,7 +124,7 @@ def _short_shapes(
         usual[1] = largest[1]
     usual = np.where(largest <= 1.5 * usual, largest, usual)
     fitting = [texts for texts, own in zip(sample, sampled, strict=True) if (own <= usual).all()]
-    usual_shape, largest_shape = shape(*usual.tolist(), fitting), shape(*largest.tolist(), sample)
+    usual_shape, largest_shape = shape(usual, fitting), shape(largest, sample)
     return lambda texts: usual_shape if (lengths(texts) <= usual).all() else largest_shape
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ _COMPILATION_COST_ON_ACCELERATOR = 1e15
 _COARSE_LENGTHS = 16384
 # For longer outputs the decoder is most of the work, and it reads the padding at every step.
 _SHORT_OUTPUT = 32
+# Buckets cost about this much more than their padded texts, in compilations and empty rows.
+_BUCKETS_WASTE = 1.25
 
 Indices = Int[np.ndarray, "texts"]
 
@@ -61,13 +64,12 @@ class Batcher:
         # A decoder reads the unpacked texts, so that finer classes may repay their compilation.
         finer = (SHORTEST_ROW // 4, SHORTEST_ROW // 2) if self.decoded else ()
         for latents in (*finer, SHORTEST_ROW, LONGEST_ROW) if packs else ():
-            limit = latents * Packer(self.config).unit
-            sizes = {index: size for index, size in left.items() if size <= limit}
+            sizes = _without_outliers(left, latents * Packer(self.config).unit)
             if latents in finer and sum(sizes.values()) * self.weights < 2 * self._compilation:
                 continue
-            if sum(sizes.values()) > row_shards(self.mesh) * self.tokens_per_device:
-                left = {index: size for index, size in left.items() if size > limit}
-                yield from self._packed(examples, sizes, _padded(targets, smallest=8))
+            if packed := self._packed(examples, sizes, _padded(targets, smallest=8)):
+                left = {index: size for index, size in left.items() if index not in sizes}
+                yield from packed
         yield from self._bucketed(examples, left)
 
     def batch_size(self, count: int, row_tokens: int) -> int:
@@ -82,18 +84,32 @@ class Batcher:
 
     def _packed(
         self, examples: Sequence[Example], sizes: dict[int, int], targets: int
-    ) -> Iterator[Shaped]:
+    ) -> list[Shaped]:
+        """No batches, if these texts are better off with a row each."""
         packer, devices = Packer(self.config), row_shards(self.mesh)
+        if sum(sizes.values()) <= devices * self.tokens_per_device:
+            return []
         _, length = packer.best_shape([sizes])
         rows, longest = packer.fill(sizes, length), _padded(max(sizes.values()))
+        alone = sum(packer.cost(1, _padded(size)) for size in sizes.values())
+        # Both the shared rows and the unpacked texts must fit. These hold fewer activations.
+        room = max(2 * self.tokens_per_device // self._row_tokens(longest, targets), 1)
+        parts = max(len(rows) / max(self.tokens_per_device // length, 1), len(sizes) / room)
+        if parts > len(rows) or packer.cost(len(rows), length) > _BUCKETS_WASTE * alone:
+            return []
         # Dealing the rows out in turn gives each device about as many texts.
-        parts = devices * -(-len(rows) // (max(self.tokens_per_device // length, 1) * devices))
+        parts = round_up(math.ceil(parts), devices)
         dealt = [[*itertools.chain(*rows[part::parts])] for part in range(parts)]
         count, most = _rounded(-(-len(rows) // parts)), _rounded(max(map(len, dealt)))
         table = np.array([part + [-1] * (most - len(part)) for part in dealt], np.int32)
-        for indices in table.reshape(-1, devices * most):
-            shaped = self._shaped(examples, indices, longest, targets)
-            yield shaped._replace(shared=(count, length))
+        return [
+            self._shaped(examples, indices, longest, targets)._replace(shared=(count, length))
+            for indices in table.reshape(-1, devices * most)
+        ]
+
+    def _row_tokens(self, length: int, targets: int) -> int:
+        # A decoded position holds less memory, and each step reads all the weights again.
+        return self.copies * (length + targets + self.decoded // 4)
 
     def _bucketed(self, examples: Sequence[Example], sizes: dict[int, int]) -> Iterator[Shaped]:
         """One text a row. A bucket has one shape."""
@@ -103,8 +119,7 @@ class Batcher:
                 continue
             longest_target = max(len(examples[index].targets) for index in left.tolist())
             targets = length if self.config.is_causal else _padded(longest_target, smallest=8)
-            # A decoded position holds less memory, and each step reads all the weights again.
-            size = self.batch_size(count, self.copies * (length + targets + self.decoded // 4))
+            size = self.batch_size(count, self._row_tokens(length, targets))
             # Shorter examples fill the last batch, whose rows are paid for anyway.
             taken, left = np.split(left, [round_up(count, size)])
             shaped = self._shaped(examples, taken, length, targets)
@@ -137,6 +152,13 @@ class Batcher:
 
 def in_batches(indices: Indices, size: int) -> Int[np.ndarray, "batches size"]:
     return np.pad(indices, (0, -len(indices) % size), constant_values=-1).reshape(-1, size)
+
+
+def _without_outliers(sizes: dict[int, int], limit: int) -> dict[int, int]:
+    """Those within the limit, less any far above their mean, to which all would be padded."""
+    within = [size for size in sizes.values() if size <= limit]
+    limit = min(limit, _padded(4 * sum(within) // max(len(within), 1)))
+    return {index: size for index, size in sizes.items() if size <= limit}
 
 
 def _padded(length: int, smallest: int = 32) -> int:

@@ -58,17 +58,16 @@ class Model(BaseModel):
 
         `global_positions` has, for each text, the indices of its global ids; by default the first.
         """
-        rows = self.runner.map(
-            programs.latents, self._examples(texts, global_positions), packs=True
-        )
-        return [latents[is_real] for latents, is_real in rows]
+        examples = self._examples(texts, global_positions)
+        return self.runner.map(programs.latents, examples, packs=True, trim=_without_padding)
 
     def hidden_states(
         self, texts: Iterable[str], *, global_positions: Iterable[Sequence[int]] | None = None
     ) -> list[Float[np.ndarray, "layers+1 positions width"]]:
         """For each text, what enters each layer of the encoder, and last what `encode` gives."""
-        rows = self.runner.map(programs.hidden_states, self._examples(texts, global_positions))
-        return [states[is_real].swapaxes(0, 1) for states, is_real in rows]
+        examples = self._examples(texts, global_positions)
+        rows = self.runner.map(programs.hidden_states, examples, trim=_without_padding)
+        return [states.swapaxes(0, 1) for states in rows]
 
     def embed(self, texts: Iterable[str]) -> Float[np.ndarray, "texts width"]:
         """A vector for each text: the mean of its latents, or what `model.pooling` says."""
@@ -237,6 +236,11 @@ class Model(BaseModel):
                     f"an input has {count} global tokens, more than model.global_slots={slots}"
                 )
         return [e._replace(global_positions=at) for e, at in zip(examples, chosen, strict=True)]
+
+
+def _without_padding(row: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    values, is_real = row
+    return values[is_real]
 
 
 def _as_list(items: Iterable[T]) -> list[T]:

@@ -27,6 +27,10 @@ from longchar.terminal import activity, bar_has_moved
 _IDS_IN_A_ROW, _BORDERS_IN_A_ROW = 1024, 256
 
 
+def _whole(row: Any) -> Any:
+    return row
+
+
 @dataclasses.dataclass(frozen=True)
 class Runner:
     """Weights on a mesh. With several hosts, all must make the same calls, and all get results."""
@@ -45,12 +49,14 @@ class Runner:
         copies: int = 1,
         decoded: int = 0,
         packs: bool = False,
+        trim: Callable[[Any], Any] = _whole,
     ) -> list[Any]:
         """Each example's row of the results, padding included, in the order of `examples`.
 
         To size its batches, say how many `copies` of a row the program makes, and how many
         positions it decodes for each. With `packs`, short texts share the encoder's rows, so the
-        program must reach the encoder only through `encode`.
+        program must reach the encoder only through `encode`. `trim` is applied to each row as it
+        arrives, so that padding need not be kept.
         """
         examples = self.with_borders(examples)
         for example in examples:
@@ -63,7 +69,9 @@ class Runner:
         sizes = {"slots": slots, "label_size": label_size}
         if examples and examples[0].notes is not None:
             sizes["note_size"] = examples[0].notes.shape[1]
-        return self._run(program, options, [[one] for one in examples], batches, seed, **sizes)
+        return self._run(
+            program, options, [[one] for one in examples], batches, seed, trim, **sizes
+        )
 
     def with_borders(self, examples: Sequence[Example]) -> list[Example]:
         """The examples with their borders, if the front end finds its own."""
@@ -112,6 +120,7 @@ class Runner:
         rows: Sequence[Sequence[Example]],
         batches: Iterable[Shaped],
         seed: int = 0,
+        trim: Callable[[Any], Any] = _whole,
         **sizes: int,
     ) -> list[Any]:
         results: list[Any] = [None] * len(rows)
@@ -134,7 +143,7 @@ class Runner:
                 arrays, structure = jax.tree.flatten(jax.device_get(outputs))
                 for index, *row in zip(indices, *arrays, strict=True):
                     if index >= 0:
-                        results[index] = jax.tree.unflatten(structure, row)
+                        results[index] = trim(jax.tree.unflatten(structure, row))
                         progress.update(len(rows[index]))
                         done += len(rows[index])
                 report(f"running the model, at text {done:,} of {texts:,}")

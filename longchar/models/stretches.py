@@ -19,6 +19,10 @@ Hidden = Float[Array, "batch length width"]
 BOOK_LENGTH = 1 << 15
 STRETCH = 1 << 12
 
+# Row by row. Indexed by a row's number, a batch that is split would be gathered.
+_take: Any = jax.vmap(lambda row, at: row.at[at].get(mode="clip"))
+_put: Any = jax.vmap(lambda row, at, values: row.at[at].set(values, mode="drop"))
+
 
 def reads_a_book(module: nn.Module, latents: int) -> bool:
     """Not in training, whose backward pass would store every stretch, or if anything is sown."""
@@ -49,13 +53,12 @@ def in_stretches(
 
     Each stretch has margins, and the global tokens in front. These then read the whole book.
     """
-    (batch, length), rows = context.segments.shape, jnp.arange(len(x))[:, None]
-    given = context.global_positions
+    (batch, length), given = context.segments.shape, context.global_positions
     positions, slot_segments = usable_slots(
         jnp.zeros((batch, 0), jnp.int32) if given is None else given, context.segments
     )
     slots, size = positions.shape[1], min(max(STRETCH, 8 * reach), length)
-    ordinary = context.segments.at[rows, positions].set(0, mode="drop")
+    ordinary = _put(context.segments, positions, jnp.zeros_like(slot_segments))
     in_front = None if given is None else jnp.tile(jnp.arange(slots), (batch, 1))
 
     def run(at: Int[Array, "batch n"], segments: Array, whole: Any = None) -> Hidden:
@@ -63,11 +66,11 @@ def in_stretches(
         own = context._replace(
             segments=segments, global_positions=in_front, rotation=rotation, whole=whole
         )
-        return block(x.at[rows, at].get(mode="clip"), own)
+        return block(_take(x, at), own)
 
     def stretch_at(start: Array) -> Hidden:
         at = jnp.tile(start + jnp.arange(-reach, size + reach), (batch, 1))
-        segments = jnp.where((at >= 0) & (at < length), ordinary[rows, at], 0)
+        segments = jnp.where((at >= 0) & (at < length), _take(ordinary, at), 0)
         joined = jnp.hstack([positions, at]), jnp.hstack([slot_segments, segments])
         return run(*joined)[:, slots + reach : slots + reach + size]
 
@@ -75,4 +78,4 @@ def in_stretches(
     if given is None:
         return result
     at_globals = run(positions, slot_segments, (x, context.segments))
-    return result.at[rows, positions].set(at_globals, mode="drop")
+    return _put(result, positions, at_globals)

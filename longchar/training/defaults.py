@@ -64,7 +64,7 @@ def with_schedule(launch: Launch, examples: Sequence[Example], devices: int) -> 
 
     rows, sizes = train.batch_size // devices, [latent_count(model, e) for e in examples]
     latents = max(sizes)
-    if are_short(examples, model):
+    if config.mesh.sequence == 1 and are_short(examples, model):
         latents = min(latents, 2 * sum(sizes) // len(sizes))
     layers = 2 if model.remat else model.encoder_layers
     row_size = latents // config.mesh.sequence * model.width * layers
