@@ -33,6 +33,8 @@ SMALL_MODEL = {
     "radius": (4,),
     "downsample": 2,
     "ngram_rows": 256,
+    # Runs on different meshes are compared more closely than bfloat16 would allow.
+    "precision": "float32",
 }
 
 

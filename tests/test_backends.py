@@ -42,6 +42,7 @@ def kernel(request, monkeypatch):
         yield name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30, 42))
 def test_a_kernel_equals_the_dense_oracle(kernel, seed):
     arrays, options = random_pattern(seed)
@@ -73,7 +74,9 @@ def test_a_kernel_never_sees_the_future(kernel):
 
 
 def test_a_sound_kernel_passes_the_check_before_training(kernel):
-    config = ModelConfig(**SMALL_MODEL, attention=kernel, precision="bfloat16", decoder_radius=(8,))
+    config = ModelConfig(
+        **SMALL_MODEL | {"precision": "bfloat16"}, attention=kernel, decoder_radius=(8,)
+    )
     kernel_check.check_kernel(config)
     assert kernel_check._difference.cache_info().currsize == 2
 

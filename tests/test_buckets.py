@@ -47,6 +47,7 @@ def emulator(monkeypatch):
     server.stop()
 
 
+@pytest.mark.slow
 def test_a_run_lives_in_a_bucket(emulator, pretrained, corpus):
     api = emulator["STORAGE_EMULATOR_HOST"]
     upload = f"{api}/upload/storage/v1/b/bucket/o?uploadType=media&name=texts/a.jsonl"

@@ -138,6 +138,7 @@ def test_a_rows_targets_are_the_parents_subwords_however_noisy_it_is(kind):
         assert start == end or text[start].isspace() or byte in vocabulary.encode(text[start])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_it_agrees_with_its_parent_and_keeps_its_weights(kind, family):
     parent, model = map(longchar.load, family(kind))
@@ -154,6 +155,7 @@ def test_it_agrees_with_its_parent_and_keeps_its_weights(kind, family):
         assert model.generate(["the"], 3) == parent.generate(["the"], 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("merge", [0.0, 0.5])
 def test_padding_neighbours_and_room_change_nothing(merge, family):
     model = longchar.load(family("unigram")[1])
@@ -179,6 +181,7 @@ def test_padding_neighbours_and_room_change_nothing(merge, family):
         pack([runner.with_borders([Example(batch.inputs[0, :70])])], 160, 0, latents=3)
 
 
+@pytest.mark.slow
 def test_what_the_parent_cannot_spell_has_vectors_of_its_own(family):
     parent, model = map(longchar.load, family("unigram"))
     texts = ["the 大 of", "the 小 of"]
@@ -187,6 +190,7 @@ def test_what_the_parent_cannot_spell_has_vectors_of_its_own(family):
     assert first.shape != second.shape or np.abs(first - second).max() > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_rare_strings_are_read_as_they_stand(kind, family):
     model = longchar.load(family(kind)[1])
@@ -194,6 +198,7 @@ def test_rare_strings_are_read_as_they_stand(kind, family):
         assert "".join(chunk.subword for chunk in model.chunks(text)).strip() == text
 
 
+@pytest.mark.slow
 def test_a_run_resumes_to_the_same_weights(family, tmp_path):
     parent, run = family("unigram")
     copy = shutil.copytree(run, tmp_path / "run")
@@ -206,6 +211,7 @@ def as_flags(settings):
     return [f"--config.{key.replace('__', '.')}={value}" for key, value in settings.items()]
 
 
+@pytest.mark.slow
 def test_a_sharded_run_has_the_same_losses(family, tmp_path):
     parent, _ = family("unigram")
     flags = as_flags(settings := SMALL | {"init_from": parent, "train__steps": 3})
@@ -216,11 +222,13 @@ def test_a_sharded_run_has_the_same_losses(family, tmp_path):
     assert one == pytest.approx(two, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_two_hosts_split_rows_and_a_sweep_fine_tune_it_alike(family, tmp_path):
     table = write_table(tmp_path / "a.csv", marked_rows())
     settings = {"init_from": family("unigram")[1], "data__path": table, "model__head": "mean"}
     settings |= {"train__steps": 2, "train__batch_size": 8, "eval__every": 2, "model__radius": 4}
     settings |= {"model__dropout": 0.0, "optimizer__learning_rate": 0.01}
+    settings |= {"model__precision": "float32"}
     command = "train.py", "--config=finetune", *as_flags(settings)
     on_two_hosts(*command, f"--workdir={tmp_path / 'hosts'}")
     run_python(*command, f"--workdir={tmp_path / 'split'}", "--config.mesh.sequence=2", devices=2)
@@ -231,6 +239,7 @@ def test_two_hosts_split_rows_and_a_sweep_fine_tune_it_alike(family, tmp_path):
     assert losses == pytest.approx([losses[0]] * 4, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_commands_take_it_as_any_model(family, tmp_path, capsys):
     run, folder = family("unigram")[1], tmp_path / "export"
     main(["export", f"--model={run}", f"--output={folder}"])
@@ -245,6 +254,7 @@ def test_the_commands_take_it_as_any_model(family, tmp_path, capsys):
     assert "noisy_agreement" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_merging_learns_and_leaves_fewer_latents(family, tmp_path):
     run, settings = family("unigram")[1], {"train__steps": 40, "train__log_every": 10}
     finetune(tmp_path / "merged", "byteify:merge", init_from=run, **SMALL, **settings)
@@ -253,6 +263,7 @@ def test_merging_learns_and_leaves_fewer_latents(family, tmp_path):
     assert 0.6 < last["eval/latents_per_subword"] < 0.9
 
 
+@pytest.mark.slow
 def test_fine_tuning_reaches_the_front_end_but_not_its_borders(family, tmp_path):
     run, table = family("unigram")[1], write_table(tmp_path / "a.csv", marked_rows())
     settings = {"train__steps": 40, "train__batch_size": 8, "optimizer__learning_rate": 0.01}
@@ -265,6 +276,7 @@ def test_fine_tuning_reaches_the_front_end_but_not_its_borders(family, tmp_path)
     assert is_same == {"blocks": True, "lexicon": True, "matcher": False, "own_vectors": False}
 
 
+@pytest.mark.slow
 def test_tags_map_through_it_in_windows_of_what_the_positions_hold(family, tmp_path):
     def tagged(before, after):
         text = f"{'the ' * before}Åsa{' of' * after}"
@@ -285,6 +297,7 @@ def test_tags_map_through_it_in_windows_of_what_the_positions_hold(family, tmp_p
         model.encode([long])
 
 
+@pytest.mark.slow
 def test_more_chunks_than_positions_count_as_cut(family, tmp_path):
     rows = [(text + " of" * 200, label) for text, label in marked_rows(20)]
     table = write_table(tmp_path / "a.csv", rows)
@@ -293,6 +306,7 @@ def test_more_chunks_than_positions_count_as_cut(family, tmp_path):
     assert row["eval/own/truncated"] == row["eval/own/examples"]
 
 
+@pytest.mark.slow
 def test_with_windows_and_global_tokens_it_answers_questions(family, tmp_path):
     settings = {"model__radius": "(4,)", "model__global_slots": 8, "model__max_positions": 512}
     settings |= {"train__steps": 60, "optimizer__learning_rate": 0.02, "data__target": "answer"}
@@ -305,6 +319,7 @@ def test_with_windows_and_global_tokens_it_answers_questions(family, tmp_path):
     assert len(latents) > 400
 
 
+@pytest.mark.slow
 def test_bad_parents_and_corpora_are_refused_in_a_line(
     family, pretrained, corpus, tmp_path, capsys
 ):
@@ -322,6 +337,7 @@ def test_bad_parents_and_corpora_are_refused_in_a_line(
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "head", "changes"),
     [

@@ -87,6 +87,7 @@ def test_edits_are_the_cheapest_ones():
     assert costs.tolist() == [cheapest_edits(*pair) for pair in pairs]
 
 
+@pytest.mark.slow
 def test_every_subword_is_found_by_its_spelling_and_nearly_always_after_a_typo():
     rng = np.random.default_rng(0)
     words = ["", *random_words(5000, rng), *map(chr, range(33, 127))]

@@ -38,9 +38,10 @@ from tests.test_published_data import write
 from tests.test_training import column
 
 
+@pytest.mark.slow
 def test_the_rehearsal_gives_an_unbroken_runs_batches_after_a_kill_and_an_early_sigterm(tmp_path):
     settings = "train.batch_size=8", "train.steps=30", "checkpoint.every=5", "eval.max_examples=2"
-    settings += "data.input_length=128", "model.scan=False"
+    settings += "data.input_length=128", "model.scan=False", "model.precision=float32"
     flags, run = [f"--config.{setting}" for setting in settings], tmp_path / "run"
     with serving(rehearsal.made_up_c4(200_000)) as hub:
         with rehearsal.two_hosts(hub, run, *flags) as hosts:
@@ -110,6 +111,7 @@ def test_nothing_is_written_to_the_hub(corpus):
         main(["train", *train_flags(small_run(corpus), "hf://datasets/a/b")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faulty", [0, 1])
 def test_an_error_on_one_host_ends_all_with_its_cause(corpus, tmp_path, faulty):
     """Each host also has a cache of its own."""
@@ -125,6 +127,7 @@ def test_an_error_on_one_host_ends_all_with_its_cause(corpus, tmp_path, faulty):
     assert "not every host sees" in logs[0]
 
 
+@pytest.mark.slow
 def test_sigterm_stops_an_evaluation_on_all_hosts(pretrained, tmp_path):
     plugin = tmp_path / "signalled.py"
     plugin.write_text("import signal, time\nsignal.raise_signal(signal.SIGTERM)\ntime.sleep(1)")
@@ -199,6 +202,7 @@ def test_processes_that_share_a_cache_index_a_corpus_once(tmp_path):
     assert sum(finished(process).stderr.count(b"Indexing") for process in both) == 1
 
 
+@pytest.mark.slow
 def test_the_accelerator_check_writes_one_report(tmp_path):
     command = "-m", "benchmarks.accelerator", f"--output={tmp_path}/report.md"
     assert "sees no accelerator" in finished(start_python(*command), 1).stderr

@@ -19,6 +19,7 @@ PARAMETERS = {
 }
 
 
+@pytest.mark.slow
 def test_every_preset_lowers_for_tpu_with_its_pinned_size():
     report = json.loads(run_python("-m", "tests.lower_presets", *PARAMETERS, devices=8).stdout)
     assert {spec: row["parameters"] for spec, row in report.items()} == PARAMETERS

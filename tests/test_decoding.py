@@ -59,6 +59,7 @@ def test_decoding_pads_after_the_end_and_skips_empty_rows():
     assert ids.tolist() == [[2, 1, 0, 0, 0], [0] * 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"beams": 3}, {"temperature": 1.0, "seed": 5}])
 def test_a_prompt_gives_the_same_text_beside_a_much_longer_one(model, options):
     [alone] = model.generate(["short"], 20, **options)
@@ -100,6 +101,7 @@ def test_buckets_of_any_size_run_each_example_once(monkeypatch):
     assert sorted(np.concatenate(batches)[:60]) == list(range(60))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [{"dilation": (1, 3)}, {"global_slots": 0}, {"block": "bert", "positions": "learned"}],

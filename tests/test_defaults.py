@@ -62,6 +62,7 @@ def test_a_key_that_the_user_sets_counts_and_is_logged(pretrained, table, tmp_pa
         finetune(tmp_path, "finetune:tiny", **given, model__width=128)
 
 
+@pytest.mark.slow
 def test_the_head_follows_the_target(pretrained, table, tmp_path):
     given = {"init_from": pretrained, "data__path": table}
     assert settled(tmp_path, "finetune", **given).model.head == "mean"
@@ -69,6 +70,7 @@ def test_the_head_follows_the_target(pretrained, table, tmp_path):
     assert settled(tmp_path, "finetune", **given, model__head="decoder").model.head == "decoder"
 
 
+@pytest.mark.slow
 def test_a_short_run_with_the_defaults_warms_up_and_learns(pretrained, table, tmp_path):
     given = {"init_from": pretrained, "data__path": table, "train__log_every": 1}
     config = finetune(tmp_path, **given, train__steps=40)
@@ -115,7 +117,7 @@ def test_adafactor_moves_each_stacked_layer_as_it_would_alone():
 
 @pytest.mark.parametrize("changes", [{}, {"head": "masked", "gbst": False, "block": "bert"}])
 def test_float32_is_float32_in_every_matmul_of_a_step_for_a_tpu(changes):
-    config = ModelConfig(**SMALL_MODEL).updated({"precision": "float32"} | changes)
+    config = ModelConfig(**SMALL_MODEL).updated(changes)
     trainer = trainer_of(RunConfig(model=config))
     batch = pack([[Example(np.arange(3, 9))]], 2048, 16)
     exported = jax.export.export(trainer.step, platforms=["tpu"])(trainer.shapes, batch, 0, 1, 0.1)

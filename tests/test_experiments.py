@@ -38,6 +38,7 @@ def unbroken(glue, tmp_path_factory):
     return workdir
 
 
+@pytest.mark.slow
 def test_a_sweep_ends_in_a_table_a_plot_and_a_submission(unbroken):
     assert len(list(unbroken.glob("glue-*/optimizer.learning_rate=*/seed=*/finished.json"))) == 8
     assert "| 2 of 9 tasks " in (unbroken / "report.md").read_text()
@@ -45,6 +46,7 @@ def test_a_sweep_ends_in_a_table_a_plot_and_a_submission(unbroken):
     assert zipfile.ZipFile(unbroken / "glue.zip").namelist() == ["SST-2.tsv", "RTE.tsv"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes_without_repeats_or_compiling(
     unbroken, glue, tmp_path, monkeypatch
 ):
@@ -65,6 +67,7 @@ def test_an_interrupted_sweep_resumes_without_repeats_or_compiling(
     assert (tmp_path / "report.md").read_text() == (unbroken / "report.md").read_text()
 
 
+@pytest.mark.slow
 def test_workers_share_the_grid_and_survive_failing_cells(unbroken, glue, tmp_path):
     data = shutil.copytree(glue, tmp_path / "data", ignore=shutil.ignore_patterns("SST-2"))
     workdir = tmp_path / "sweep"
@@ -174,6 +177,7 @@ def test_an_ablation_changes_one_key_at_a_time():
     assert list(cells)[:3] == ["seed=0", "seed=1", "model.anchor=False/seed=0"]
 
 
+@pytest.mark.slow
 def test_a_task_that_was_only_evaluated_neither_wins_nor_lends_its_score(unbroken, tmp_path):
     for task in "sst2", "rte":
         shutil.copytree(next(unbroken.glob(f"glue-{task}/*/seed=0")), tmp_path / task)
@@ -185,6 +189,7 @@ def test_a_task_that_was_only_evaluated_neither_wins_nor_lends_its_score(unbroke
     assert report_table([gather(run)]).rows[-1]["mean"] == 51
 
 
+@pytest.mark.slow
 def test_a_file_is_scored_as_the_task_that_the_model_learned(unbroken, glue, tmp_path):
     file, output = shutil.copy(glue / "SST-2/dev.tsv", tmp_path), tmp_path / "scores.json"
     flags = (

@@ -36,6 +36,7 @@ def export(source, folder):
     return longchar.load(source), peer.eval().requires_grad_(False), tokenizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings", "name"),
     [("Roberta", {}, "Roberta"), ("Roberta", WINDOWS, "Longformer"), ("Bert", {}, "Bert")],
@@ -59,6 +60,7 @@ def test_a_classifier_of_pairs(family, settings, name, tmp_path):
     assert_trees_close(again.runner.params, model.runner.params)
 
 
+@pytest.mark.slow
 def test_numbers_come_out_on_their_own_scale(tmp_path):
     table = write_table(tmp_path / "a.csv", marked_rows(labels=(3, 8)))
     model, peer, tokenizer = exported(
@@ -68,6 +70,7 @@ def test_numbers_come_out_on_their_own_scale(tmp_path):
     np.testing.assert_allclose(model.predict(TEXTS), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["tags", "answer"])
 def test_heads_for_each_id(target, tmp_path):
     rows = [{"text": text, "label": [[0, 1, "number"]]} for text, _ in marked_rows()]
@@ -84,6 +87,7 @@ def test_heads_for_each_id(target, tmp_path):
     assert target == "answer" or peer.config.id2label == {0: "O", 1: "B-number", 2: "I-number"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["T5", "LED"])
 def test_a_decoder_writes_the_same_labels(family, tmp_path):
     table = write_table(tmp_path / "a.csv", marked_rows())
@@ -105,6 +109,7 @@ def test_a_decoder_writes_the_same_labels(family, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["google/flan-t5-small", "Bart", "MT5"])
 def test_a_checkpoint_comes_back_as_it_was(source, tmp_path):
     if "/" not in source:
@@ -118,6 +123,7 @@ def test_a_checkpoint_comes_back_as_it_was(source, tmp_path):
     np.testing.assert_allclose(*logits, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "named"),
     [

@@ -58,6 +58,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     forget_plugins()
 
 
+@pytest.mark.slow
 def test_the_docs_plugin_trains_saves_loads_and_scores(capsys):
     page = blocks("extending.md", until="\n## Looking inside")
     write("my_plugin.py", "\n".join(code for language, code in page if language == "python"))
@@ -163,6 +164,7 @@ def test_hidden_states_end_in_the_encoders_output(pretrained):
         np.testing.assert_allclose(states[-1], latents, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"scan": True, "remat": True}])
 def test_the_docs_capture_every_layer_scanned_or_not(changes):
     config = ModelConfig(**SMALL_MODEL).updated({"encoder_layers": 3, "radius": (2, 4)} | changes)
@@ -208,6 +210,7 @@ def test_patience_ends_a_run_for_good(monkeypatch, tmp_path):
     train(settings | {"init_from": "run", "train.steps": 1}, tmp_path / "child")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("freeze", "moved"),
     [

@@ -32,6 +32,7 @@ def edit_weights(folder, edit):
     safetensors.numpy.save_file(edit(safetensors.numpy.load_file(path)), path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "head"),
     [("Bert", "Model"), ("XLMRoberta", "ForMaskedLM"), ("T5", "EncoderModel"), ("Bart", "Model")],
@@ -64,6 +65,7 @@ def test_masks_are_filled_alike_under_old_names_for_tied_weights(family, tmp_pat
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Bert", "Roberta", "Longformer"])
 def test_a_classifier_comes_with_its_labels_and_takes_texts_or_pairs(family, tmp_path):
     names = dict(enumerate(["maybe", "yes", "no"]))
@@ -134,6 +136,7 @@ def bart(tmp_path_factory):
     return longchar.load(folder), peer, tokenizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -152,6 +155,7 @@ def test_generation_follows_the_checkpoint_and_then_the_caller(bart, options):
     assert model.generate(TEXTS, **options) == expected
 
 
+@pytest.mark.slow
 def test_top_p_keeps_the_ids_that_transformers_keeps(bart):
     logits = torch.randn(20, 50, generator=torch.Generator().manual_seed(0)) * 3
     for top_k, top_p in (0, 0.9), (7, 0.5), (0, 1e-6):
@@ -175,6 +179,7 @@ def test_the_real_minilm_embeds_as_sentence_transformers_does(tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "v.npy"), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_t5_fills_gaps(capsys):
     main(["fill", f"--model={T5_SMALL}", "--max_length=6", "The ___ walks in ___ park."])
     tokenizer = transformers.AutoTokenizer.from_pretrained(T5_SMALL)
@@ -185,6 +190,7 @@ def test_t5_fills_gaps(capsys):
     assert capsys.readouterr().out == f"The [{first}] walks in [{second}] park.\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "older"),
     [
@@ -217,6 +223,7 @@ def as_flax(folder):
 BPE = "tokenizer.json vocab.json merges.txt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "family", "head", "files"),
     [

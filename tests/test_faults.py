@@ -41,6 +41,7 @@ def wait_until(condition, process):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 def test_a_run_killed_twenty_times_ends_bit_identical(corpus, tmp_path):
     settings = small_run(corpus) | {"train.steps": 120, "checkpoint.every": 3, "checkpoint.keep": 1}
     unbroken, run = train(settings, tmp_path / "unbroken"), tmp_path / "run"
@@ -74,6 +75,7 @@ def test_a_run_killed_twenty_times_ends_bit_identical(corpus, tmp_path):
     assert column(run, "train/loss") == column(tmp_path / "unbroken", "train/loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_sigterm_saves_and_the_run_goes_on_elsewhere(pretrained, corpus, tmp_path, hosts):
     settings = small_run(corpus) | {"checkpoint.every": 10**6, "eval.every": 10**6}
@@ -92,6 +94,7 @@ def test_sigterm_saves_and_the_run_goes_on_elsewhere(pretrained, corpus, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_command_at_any_moment(corpus, tmp_path):
     flags = train_flags(small_run(corpus) | {"train.steps": 10**6}, tmp_path)
     # It says when the command has begun, since until then the signal is Python's own affair.
@@ -114,6 +117,7 @@ def test_a_signal_after_the_last_step_still_stops_what_would_follow():
         signal.raise_signal(signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_is_named_and_keeps_the_checkpoint(pretrained, corpus, tmp_path):
     run = shutil.copytree(pretrained, tmp_path / "run")
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"
@@ -156,6 +160,7 @@ def test_a_damaged_export_is_named(pretrained, tmp_path):
         longchar.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_split_sequence_trains_as_a_whole_one_and_is_never_gathered():
     for name, row in json.loads(run_python("-m", "tests.split_sequence", devices=8).stdout).items():
         assert row["error"] < 1e-4, name
@@ -167,6 +172,7 @@ def test_a_split_sequence_trains_as_a_whole_one_and_is_never_gathered():
         assert max(sides, default=0) <= 384, row["gathered"]
 
 
+@pytest.mark.slow
 def test_the_train_command_splits_a_sequence_and_profiles_it(pretrained, corpus, tmp_path):
     settings = small_run(corpus) | {
         "mesh.sequence": 2,

@@ -78,6 +78,7 @@ def test_a_head_learns_a_users_file(classifier):
         model.predict(["a"], task="glue/sst2")
 
 
+@pytest.mark.slow
 def test_text_to_text_from_a_pretrained_run(pretrained, files, tmp_path):
     settings = {k: v for k, v in on_reviews(files).items() if not k.startswith("model.")}
     train(
@@ -104,6 +105,7 @@ def test_the_log_names_loaded_and_new_weights(pretrained, classifier, files, tmp
         assert ("Not used: decoder/layers" in caplog.text) == (source == pretrained)
 
 
+@pytest.mark.slow
 def test_a_mixture_learns_classes_and_numbers_with_one_head(mixture, tmp_path):
     main(["eval", f"--model={mixture}", "--split=train", f"--output={tmp_path}/train.json"])
     scores = json.loads((tmp_path / "train.json").read_text())
@@ -198,6 +200,7 @@ def test_an_export_stands_alone_and_predicts_the_same(classifier, files, tmp_pat
     assert [json.loads(line) for line in output.open()] == expected
 
 
+@pytest.mark.slow
 def test_two_processes_train_like_one_and_score_a_single_example_once(classifier, files, tmp_path):
     write_reviews(tmp_path / "one.csv", 1)
     on_two_hosts("train.py", *train_flags(on_reviews(files) | {"mesh.fsdp": 0}, tmp_path / "run"))

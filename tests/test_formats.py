@@ -19,6 +19,7 @@ from tests.helpers import ROOT
 FORMATS = ROOT / "tests/formats"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["run", "export"])
 def test_format_1_gives_the_same_outputs(name):
     model, expected = (
@@ -30,6 +31,7 @@ def test_format_1_gives_the_same_outputs(name):
     np.testing.assert_allclose(scores[0], expected["scores"], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_format_1_run_resumes(tmp_path):
     run = shutil.copytree(FORMATS / "1/run", tmp_path / "run")
     settings = json.loads((run / "config.json").read_text())
@@ -49,6 +51,7 @@ def test_a_classifier_reads_its_fields_as_its_release_did(version):
     assert model.predict(expected["inputs"]) == pytest.approx(expected["predictions"], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["1", "2"])
 def test_a_classifier_resumes_under_the_command_that_began_it(version, tmp_path, monkeypatch):
     run = shutil.copytree(FORMATS / version / "classifier", tmp_path / "run")

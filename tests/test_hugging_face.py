@@ -56,6 +56,7 @@ def pair(request, tmp_path_factory):
     return longchar.load(source), peer, transformers.AutoTokenizer.from_pretrained(source)
 
 
+@pytest.mark.slow
 def test_logits_equal_those_of_transformers(pair):
     model, peer, tokenizer = pair
     inputs, targets = (
@@ -74,6 +75,7 @@ def test_logits_equal_those_of_transformers(pair):
     np.testing.assert_allclose(logits[real], expected[real], atol=1e-4, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 4])
 def test_generated_text_equals_that_of_transformers(pair, beams):
     model, peer, tokenizer = pair
@@ -99,6 +101,7 @@ def test_choice_scores_equal_the_loss_of_transformers(pair):
     np.testing.assert_allclose(model.score(TEXTS[:2], choices)[1], expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_t5_fine_tunes_and_exports_with_its_tokenizer(tmp_path):
     source = tmp_path / "t5"
     config = transformers.T5Config(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
@@ -145,6 +148,7 @@ def test_what_does_not_fit_is_named(tmp_path, change, message):
         longchar.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_t5_small_scores_on_glue_what_it_scores_in_transformers(real_data, tmp_path):
     flags = f"--data_dir={real_data}/glue", f"--output={tmp_path}/scores.json"
     main(["eval", "--model=google-t5/t5-small", "--tasks=glue/sst2,glue/stsb", *flags])

@@ -57,6 +57,7 @@ def test_a_title_is_read_beside_a_long_body_and_the_cut_is_reported(tmp_path, ca
         assert "a.csv" in cells["task"]
 
 
+@pytest.mark.slow
 def test_outer_spaces_teach_nothing_and_change_nothing(tmp_path):
     rows = [(text + "  " * (i % 2), i % 2) for i, text in enumerate(sentences(60))]
     model = train(on_file(write_table(tmp_path / "a.csv", rows)), tmp_path / "run")
@@ -89,6 +90,7 @@ def test_some_window_holds_any_answer_whole(template):
                 assert best_answer(passage, logits.T)[:2] == (2, answer.strip())
 
 
+@pytest.mark.slow
 def test_an_oracle_head_points_at_every_real_answer_at_the_default_length(real_data):
     for language in "en", "hi", "zh":
         for texts, label in TASKS[f"xquad/{language}"].read("test", f"{real_data}/multilingual"):
@@ -105,6 +107,7 @@ def test_an_answer_is_found_by_any_of_its_names():
     assert locate(passage, Answers(("cat",))) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("head", "steps"), [("mean", 100), ("decoder", 400)])
 def test_a_model_learns_to_answer_from_past_the_first_window(tmp_path, head, steps):
     def context(seed, answer):
@@ -126,6 +129,7 @@ def test_a_model_learns_to_answer_from_past_the_first_window(tmp_path, head, ste
     assert longchar.load(tmp_path / "run").predict([question]) == ["ΩΩ"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["mean", "decoder"])
 def test_numbers_keep_their_precision_beside_an_outlier(tmp_path, head):
     rows = [*marked_rows(200, labels=(10.25, 40)), ("far out", 2500)]

@@ -64,6 +64,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_pretrain_on_my_own_text(capsys):
     write("my_texts/a book.txt", "\n".join(sentences(200)))
     write("other_texts/café.txt", "\n".join(sentences(9, seed=1)))
@@ -81,6 +82,7 @@ def test_pretrain_on_a_mixture():
     assert "train/epochs/corpus2" in read_metrics(Path("runs/mixed"))[-1]
 
 
+@pytest.mark.slow
 def test_finetune_on_my_csv_and_predict(pretrained):
     rows = (f"review {i},{text * 9},{i % 3}\n" for i, text in enumerate(sentences(40)))
     write("reviews.csv", "title,body,stars\n" + "".join(rows))
@@ -95,6 +97,7 @@ def test_finetune_on_my_csv_and_predict(pretrained):
     assert "eval/glue/sst2/accuracy" in read_metrics(Path("runs/sst2"))[-1]
 
 
+@pytest.mark.slow
 def test_the_readmes_route_from_the_quickstart_to_labels(capsys):
     """The parent differs from the child's preset, and the texts are longer than the input."""
     write("my_texts/a.txt", "\n".join(sentences(200)))
@@ -112,6 +115,7 @@ def test_the_readmes_route_from_the_quickstart_to_labels(capsys):
     assert (config.init_from, config.model.width, config.model.downsample) == ("runs/mine", 32, 2)
 
 
+@pytest.mark.slow
 def test_reproduce_glue(corpus, capsys):
     write_glue(Path("glue_data"))
     follow("glue.md", **{"data.path": corpus})
@@ -119,6 +123,7 @@ def test_reproduce_glue(corpus, capsys):
     assert Path("glue.zip").exists()
 
 
+@pytest.mark.slow
 def test_tag_label_and_transduce(capsys):
     for split in "train", "dev", "test":
         write(f"{split}.conll", "".join(f"{split}{i}\tO\nÅsa\tB-name\n\n" for i in range(9)))
@@ -130,6 +135,7 @@ def test_tag_label_and_transduce(capsys):
     assert all(metric in output for metric in ("| f1 ", "eval/micro_f1", "| cer "))
 
 
+@pytest.mark.slow
 def test_bring_a_longformer():
     from tests import test_longformer as peer
 
@@ -143,6 +149,7 @@ def test_bring_a_longformer():
     assert "eval/own/accuracy" in read_metrics(Path("runs/long"))[-1]
 
 
+@pytest.mark.slow
 def test_byteify_a_public_model(capsys):
     write("my_texts/docs.txt", b"\n".join(python_docs()).decode())
     write_glue(Path("glue_data"))
@@ -159,6 +166,7 @@ def test_use_the_modules_in_my_own_model():
     follow("modules.md")
 
 
+@pytest.mark.slow
 def test_add_a_task(monkeypatch, capsys):
     rows = (f"{text},{['sad', 'glad'][i % 2]}\n" for i, text in enumerate(sentences(9)))
     table = "tweet,mood\n" + "".join(rows)
@@ -169,6 +177,7 @@ def test_add_a_task(monkeypatch, capsys):
     assert "| moods | accuracy" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_launch_on_a_tpu_slice(corpus, tmp_path):
     """What each host runs, with a slice of one on loopback and a folder for the bucket."""
     [code] = (code for _, code in blocks("accelerators.md", "## Planning") if "gcloud" in code)
@@ -198,6 +207,7 @@ def test_links_in_the_docs_lead_somewhere():
                 assert anchor in slugs, (page, name, anchor)
 
 
+@pytest.mark.slow
 def test_the_notebook():
     from tests.peers import saved
 

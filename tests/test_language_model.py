@@ -89,6 +89,7 @@ def test_raw_files_keep_their_bytes_and_split_as_enwik8_does(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_stage_doubles_length_and_window_and_halves_the_rate(staged):
     rates = [row["train/learning_rate"] for row in read_metrics(staged / "run")]
     assert rates[3:5] == [0.01, 0.005]
@@ -152,6 +153,7 @@ def test_languages_are_sampled_by_temperature(temperature, share):
     assert np.mean(batch.inputs == ord("a") + 3) == pytest.approx(share, abs=0.005)
 
 
+@pytest.mark.slow
 def test_each_language_is_scored_and_a_missing_one_is_named(tmp_path):
     for language in "de", "en":
         (tmp_path / f"{language}.txt").write_text(language.join(sentences(40)))

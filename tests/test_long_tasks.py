@@ -111,6 +111,7 @@ def test_rouge_is_the_librarys_on_english_and_works_in_any_script():
     assert Text().score(["кошка спит", "猫在睡觉"], ["Кошка ест", "猫在吃饭"], ())["rouge1"] == 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("positions", "latents"), [((0,), {0}), ((30, 31, 32), {10}), ((29, 30), {9, 10}), ((), set())]
 )
@@ -133,6 +134,7 @@ def test_bad_global_positions_are_refused(pretrained):
         model.encode(text, global_positions=[[21]])
 
 
+@pytest.mark.slow
 def test_a_head_learns_to_answer_and_is_scored_in_each_language(tmp_path, capsys):
     for name in "squad/train-v1.1", "squad/dev-v1.1", "xquad/xquad.de", "xquad/xquad.th":
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -149,6 +151,7 @@ def test_a_head_learns_to_answer_and_is_scored_in_each_language(tmp_path, capsys
     assert "| xquad/mean | exact_match | 50.00 " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_decoder_learns_summaries_and_counts_what_it_cuts(tmp_path):
     records = [{"article": f"{i} on {'cats' * 9}", "abstract": "Cats purr."} for i in range(40)]
     settings = SMALL_FINETUNING | {"model.head": "decoder", "data.target": "text"}
@@ -179,6 +182,7 @@ def test_other_json_is_not_taken_for_squad(tmp_path):
         read_squad(tmp_path / "a.json")
 
 
+@pytest.mark.slow
 def test_real_reviews_and_papers_train_and_are_scored(real_data, tmp_path):
     zipfile.ZipFile(real_data / "longdoc/movie_reviews.zip").extractall(tmp_path)
     brief = SMALL_FINETUNING | {"train.steps": 1, "data.input_length": 64}
@@ -201,6 +205,7 @@ def test_real_reviews_and_papers_train_and_are_scored(real_data, tmp_path):
     assert read_metrics(tmp_path / "b")[-1]["eval/own/truncated"] == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["mean", "decoder"])
 def test_toxicity_is_scored_by_the_area_under_its_precision_recall_curve(
     tmp_path, monkeypatch, head

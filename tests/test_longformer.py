@@ -135,6 +135,7 @@ def test_led_generates_the_same_text(led, tokenizer, beams):
     )
 
 
+@pytest.mark.slow
 def test_the_real_roberta_is_the_same_here_and_after_the_conversion(tokenizer):
     peer = transformers.RobertaModel.from_pretrained(ROBERTA, add_pooling_layer=False).eval()
     expected = peer(**tokenizer(TEXTS, padding=True, return_tensors="pt")).last_hidden_state
@@ -154,6 +155,7 @@ def test_the_real_roberta_is_the_same_here_and_after_the_conversion(tokenizer):
     assert np.isfinite(long).all()
 
 
+@pytest.mark.slow
 def test_the_conversion_trains_on_masked_tokens(tokenizer, corpus, tmp_path):
     save(
         small_bert("Roberta", "ForMaskedLM", max_position_embeddings=18), tokenizer, tmp_path / "r"
@@ -169,6 +171,7 @@ def test_the_conversion_trains_on_masked_tokens(tokenizer, corpus, tmp_path):
         main(["train", "--config=longformer", f"--workdir={tmp_path}/other", *flags, longer])
 
 
+@pytest.mark.slow
 def test_an_encoder_gets_the_head_that_its_task_needs(tokenizer, tmp_path):
     save(small_bert("Longformer", "Model", attention_window=8), tokenizer, tmp_path / "bare")
     settings = {"init_from": str(tmp_path / "bare"), "data.input_length": 64, "train.steps": 40}

@@ -56,6 +56,7 @@ def some_batch():
     return pack([[corrupted(text)] for text in sentences(2)] + [[]], 96, 48)
 
 
+@pytest.mark.slow
 @EVERY_KIND
 def test_a_text_gives_the_same_output_alone_padded_and_packed(config):
     first, second = corrupted("ten bytes."), corrupted("another text, quite unrelated to it")
@@ -80,6 +81,7 @@ def test_the_decoder_does_not_see_its_future(config):
     assert (before[0, 7] != after[0, 7]).any()
 
 
+@pytest.mark.slow
 @EVERY_KIND
 def test_cached_decoding_equals_teacher_forcing(config):
     variables, batch = {"params": random_params(config)}, some_batch()
@@ -94,6 +96,7 @@ def test_cached_decoding_equals_teacher_forcing(config):
         np.testing.assert_allclose(output[real], expected[real, position], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_scanning_and_rematerializing_change_nothing_even_with_dropout():
     plain = dataclasses.replace(LONGCHAR, dropout=0.2)
     arguments = random_params(plain), some_batch(), jax.random.key(0)
@@ -104,6 +107,7 @@ def test_scanning_and_rematerializing_change_nothing_even_with_dropout():
     assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["mixed", "bfloat16"])
 def test_low_precision_keeps_float32_gradients_that_point_the_same_way(precision):
     config = ModelConfig(**SMALL_MODEL)

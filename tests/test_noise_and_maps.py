@@ -52,6 +52,7 @@ def test_noise_reaches_every_field_but_a_questions_context():
     assert (pair.texts, question.texts) == (("ONE TEXT", "ANOTHER"), ("ONE TEXT", "another"))
 
 
+@pytest.mark.slow
 def test_one_sweep_compares_models_trained_with_and_without_noise(tmp_path):
     rows = [{"text": f"{'aA'[i % 2] * 4} {i // 2}", "label": i % 2} for i in range(40)]
     path = str(write_json_lines(tmp_path / "a.jsonl", rows[:10]))

@@ -46,6 +46,7 @@ def predict(run, source, output):
     return output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "separator"), [(".csv", ","), (".TSV", "\t")])
 def test_a_table_keeps_its_rows_and_columns(run, tmp_path, suffix, separator):
     (source := tmp_path / "new.csv").write_text(
@@ -121,6 +122,7 @@ def test_a_failed_write_through_a_link_leaves_its_target(tmp_path):
     assert len(os.listdir(tmp_path)) == 2
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_predict_quietly(run, tmp_path):
     (tmp_path / "new.txt").write_text("a !!!!\n" * 9000)
     process = start_python(
@@ -132,6 +134,7 @@ def test_a_closed_pipe_ends_predict_quietly(run, tmp_path):
     assert process.wait() == 141
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["predict", "export", "eval"])
 def test_a_full_disk_is_named_and_nothing_is_left(run, pretrained, tmp_path, command):
     (tmp_path / "new.txt").write_text("a !!!!\n" * 9000)

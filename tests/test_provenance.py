@@ -44,6 +44,7 @@ def test_swapped_labels_are_refused_and_a_copy_elsewhere_resumes(run, table, tmp
     assert read_metrics(run)[-1]["step"] == 61
 
 
+@pytest.mark.slow
 def test_an_edited_corpus_is_refused_and_a_moved_one_resumes(corpus, tmp_path):
     (folder := tmp_path / "corp").mkdir()
     text = shutil.copy(corpus, folder)
@@ -68,6 +69,7 @@ def test_a_flag_that_is_left_out_is_not_taken_from_the_earlier_launch(run, table
         train(settings, run)
 
 
+@pytest.mark.slow
 def test_an_unfinished_parent_needs_a_step(unfinished, table, tmp_path, log):
     settings = on_file(table) | {"train.steps": 1}
     with pytest.raises(UserError, match=r"unfinished, at step 8 of 10.*parent@8"):

@@ -77,6 +77,7 @@ def test_spans_grow_to_their_mean_in_rows_of_one_shape(length):
         assert length < 252 or min(batch.input_segments.mean(), batch.target_segments.mean()) > 0.93
 
 
+@pytest.mark.slow
 def test_the_next_byte_loss_is_logged_and_a_run_with_it_resumes(corpus, tmp_path):
     settings = small_run(corpus) | {"train.span_warmup": 0.7, "train.next_byte_weight": 0.5}
     train(settings := settings | {"data.mean_span": 6.0}, tmp_path)
@@ -105,6 +106,7 @@ def updates_of(optimizer, model):
     return {name: np.asarray(after[name]) - before[name] for name in before}, before
 
 
+@pytest.mark.slow
 def test_transfer_scales_each_step_by_its_rule_and_leaves_decay_alone():
     model, decay = {"encoder_layers": 6}, {"weight_decay": 0.5}
     (plain, weights), (scaled, _) = (
@@ -148,6 +150,7 @@ def test_the_report_finds_each_ladders_law(ladders, capsys):
         report(capsys, ladders / "case=longchar-64", "--scaling")
 
 
+@pytest.mark.slow
 def test_plan_spends_a_budget(ladders):
     flags = f"--ladder={ladders}", "--hours=0.0001", "--device=h100"
     lines = run_python("-m", "longchar", "plan", *flags).stdout.splitlines()
@@ -179,6 +182,7 @@ def test_the_interval_is_scipys_paired_one():
     assert (row["low"], row["high"]) == pytest.approx(expected.confidence_interval, abs=0.015)
 
 
+@pytest.mark.slow
 def test_two_pretrained_runs_are_compared_on_the_same_passages(
     pretrained, corpus, tmp_path, capsys
 ):
@@ -195,6 +199,7 @@ def test_two_pretrained_runs_are_compared_on_the_same_passages(
         report(capsys, pretrained, tmp_path, "--compare")
 
 
+@pytest.mark.slow
 def test_fine_tuned_seeds_are_compared_on_dev_and_on_a_file(tmp_path, capsys):
     table = write_table(tmp_path / "a.csv", marked_rows(100))
     for name, steps in ("a/0", 1), ("a/1", 1), ("b", 60):

@@ -90,10 +90,12 @@ def peer_losses(peer, settings, workdir, labels_of):
     return losses
 
 
-RUN = {"model.dropout": 0.0, "train.steps": STEPS, "train.batch_size": 8}
+RUN = {"model.precision": "float32", "model.dropout": 0.0}
+RUN |= {"train.steps": STEPS, "train.batch_size": 8}
 RUN |= {"optimizer.learning_rate": RATE, "optimizer.warmup_steps": WARMUP}
 
 
+@pytest.mark.slow
 def test_roberta_follows_the_losses_of_transformers(roberta, pairs, tmp_path):
     settings = settings_for(roberta, pairs, **RUN)
     unmoved = settings | {"train.steps": 1, "optimizer.learning_rate": 1e-30}
@@ -111,6 +113,7 @@ def test_roberta_follows_the_losses_of_transformers(roberta, pairs, tmp_path):
     assert np.ptp(expected) > 0.05
 
 
+@pytest.mark.slow
 def test_t5_follows_the_losses_of_transformers(t5, pairs, tmp_path):
     def labels_of(batch):
         return torch.where(batch.target_segments != 0, batch.targets, -100)
@@ -158,6 +161,7 @@ def test_dropout_disturbs_the_outputs_as_much_as_in_transformers(family, request
     assert model.config.model.dropout_on == places[family]
 
 
+@pytest.mark.slow
 def test_finetune_needs_only_roberta_and_a_task(roberta, tmp_path):
     glue = write_glue(tmp_path)
     config = finetune(
@@ -195,6 +199,7 @@ def test_a_target_that_t5_cannot_write_is_refused(t5, tmp_path):
         finetune(tmp_path / "run", init_from=t5, **data)
 
 
+@pytest.mark.slow
 def test_other_weights_under_the_parents_name_are_refused(t5, pairs, tmp_path):
     peer = transformers.T5ForConditionalGeneration.from_pretrained(t5)
     parent = save(peer, t5, tmp_path / "t5")

@@ -58,6 +58,7 @@ def test_muon_equals_optaxs(dtype, tolerance):
             assert np.linalg.norm(update[name] - right) < tolerance * np.linalg.norm(right)
 
 
+@pytest.mark.slow
 def test_tensor_parallel_updates_equal_one_devices_and_gather_no_matrix():
     report = json.loads(run_python("-m", "tests.split_weights", devices=8).stdout)
     assert [row["shard"] for row in report.values()] == [[2, 64, 40], [2, 16, 80], [2, 32, 80]]
@@ -66,6 +67,7 @@ def test_tensor_parallel_updates_equal_one_devices_and_gather_no_matrix():
         assert not row["whole matrices gathered"], name
 
 
+@pytest.mark.slow
 def test_a_tensor_parallel_run_scores_and_resumes_on_any_mesh(pretrained, corpus, tmp_path):
     settings = small_run(corpus) | {"mesh.tensor": 2, "mesh.fsdp": 2, "train.steps": 6}
     run_python("train.py", *train_flags(settings, tmp_path), devices=8)
@@ -74,6 +76,7 @@ def test_a_tensor_parallel_run_scores_and_resumes_on_any_mesh(pretrained, corpus
     assert column(tmp_path, "train/loss") == pytest.approx(column(pretrained, "train/loss"), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_base_presets_traffic_on_64_devices():
     plan = planned("--config=pretrain:base", "--devices=64")
     assert 0 < first_number(plan["optimizer"]) <= 0.3
@@ -83,6 +86,7 @@ def test_the_base_presets_traffic_on_64_devices():
     assert plan["bottleneck"] == "arithmetic"
 
 
+@pytest.mark.slow
 def test_plan_names_a_bottleneck_that_rules_out_the_assumed_utilization():
     plan = planned("--config=pretrain:tiny", "--devices=4", "--config.mesh.fsdp=2", "--device=v4")
     assert plan["parameters"] == "9,718,528"
@@ -94,6 +98,7 @@ def test_plan_names_a_bottleneck_that_rules_out_the_assumed_utilization():
     assert first_number(plan["time"]) > 5 * float(plan["FLOPs per step"]) / (4 * 275e12 * 0.4)
 
 
+@pytest.mark.slow
 def test_plan_counts_the_masks_that_cudnn_is_given():
     flags = (
         "--config=pretrain:tiny",

@@ -142,6 +142,7 @@ def test_held_out_documents_and_their_copies_are_never_streamed(tmp_path):
     assert {text for text in texts if text in seen} == set(texts) - set(documents(held_out))
 
 
+@pytest.mark.slow
 def test_a_streamed_run_resumes_bit_identically_in_stages_and_copies_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("LONGCHAR_CACHE", str(tmp_path / "cache"))
     write_shards(tmp_path / "a", 64)
@@ -157,6 +158,7 @@ def test_a_streamed_run_resumes_bit_identically_in_stages_and_copies_nothing(tmp
         train(settings | {"train.steps": 12}, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_stops_the_run_and_keeps_its_checkpoint(tmp_path):
     write_shards(tmp_path / "a", 64, each=100)
     (path := tmp_path / "a/005.jsonl").write_text(

@@ -168,6 +168,7 @@ def test_typos_keep_spans_on_their_characters(tmp_path):
     assert noisy != task.read("train")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front_end", ["gbst", "lookup"])
 def test_a_tagger_learns_and_predicts_spans(tmp_path, front_end):
     path = write_conll(tmp_path / "a.conll", tagged_sentences(200))
@@ -199,6 +200,7 @@ def test_multi_label_metrics_are_scikit_learns():
     )
 
 
+@pytest.mark.slow
 def test_several_labels_are_read_from_lists_and_cells_and_learned(tmp_path):
     kinds = [([], ".."), (["ask"], "??"), (["shout"], "!!"), (["ask", "shout"], "?!")]
     rows = [(f"{i} the {kinds[i % 4][1] * 3}", kinds[i % 4][0]) for i in range(80)]
@@ -218,6 +220,7 @@ def test_transduction_metrics_by_hand():
     assert 0 < scores["chrf"] < Text().score(["abcd"], ["abcd"], ())["chrf"] == 100
 
 
+@pytest.mark.slow
 def test_rewriting_words_gets_a_decoder_that_sees_each_letter(tmp_path):
     words = write_table(tmp_path / "a.csv", [(f"mot{i}", f"m o {i}") for i in range(20)])
     model = settled(tmp_path, "finetune:tiny", data__path=words, data__target="text").model

@@ -12,6 +12,7 @@ from tests.helpers import run_python, small_run, train, train_flags
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
+@pytest.mark.slow
 def test_a_resumed_run_continues_the_same_chart(corpus, tmp_path):
     pytest.importorskip("wandb")
     folders = {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CONFIG", "DATA")}

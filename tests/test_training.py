@@ -65,6 +65,7 @@ def test_a_run_learns_and_leaves_its_records(pretrained):
     assert b"eval/context_gain" in next((pretrained / "tensorboard").iterdir()).read_bytes()
 
 
+@pytest.mark.slow
 def test_resuming_in_a_new_process_is_bit_identical(pretrained, corpus, tmp_path):
     train(small_run(corpus) | {"train.steps": 4}, tmp_path)
     result = run_python("train.py", *train_flags(small_run(corpus), tmp_path))
@@ -74,6 +75,7 @@ def test_resuming_in_a_new_process_is_bit_identical(pretrained, corpus, tmp_path
     assert json.loads((tmp_path / "config.1.json").read_text())["train"]["steps"] == 4
 
 
+@pytest.mark.slow
 def test_eight_sharded_devices_follow_one_and_their_checkpoint_loads_anywhere(
     pretrained, corpus, tmp_path
 ):
@@ -93,6 +95,7 @@ def test_eight_sharded_devices_follow_one_and_their_checkpoint_loads_anywhere(
     assert_trees_close(on_two, jax.tree.leaves(params_of(tmp_path)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adafactor", "adamw"])
 def test_the_other_optimizers_learn_and_resume(corpus, tmp_path, name):
     settings = small_run(corpus) | {"optimizer.name": name, "optimizer.learning_rate": 0.05}
@@ -118,6 +121,7 @@ def test_the_embedding_factor_scales_only_the_embeddings_steps(name):
     assert (plain["embedding"] < 0).all()
 
 
+@pytest.mark.slow
 def test_accumulation_weights_every_target_alike():
     config = ModelConfig(**SMALL_MODEL)
     rows = [[corrupted(text)] for text in sentences(8)]
@@ -131,6 +135,7 @@ def test_accumulation_weights_every_target_alike():
     assert_trees_close(*results, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_accumulation_serves_an_encoder_head(tmp_path):
     table = write_table(tmp_path / "a.csv", marked_rows())
     settings = on_file(table) | {"model.head": "mean", "model.dropout": 0.0, "train.steps": 3}
@@ -301,6 +306,7 @@ def test_eval_repeats_the_score_of_the_run(pretrained, tmp_path):
     assert scores["bits_per_byte"] == read_metrics(pretrained)[-1]["eval/bits_per_byte"]
 
 
+@pytest.mark.slow
 def test_a_loaded_model_encodes_generates_and_fills(pretrained):
     model = longchar.load(pretrained)
     empty, short, long = model.encode(["", "café", "long text " * 30])

@@ -109,7 +109,8 @@ def _short_shapes(
 
     def lengths(texts: Sequence[Example]) -> np.ndarray:
         longest = max(text.size for text in texts), max(len(text.targets) for text in texts)
-        return np.array([*map(round_up, longest, (8 * packer.unit, _TARGET_MULTIPLE))])
+        multiples = 8 * packer.unit, _TARGET_MULTIPLE if model.has_decoder else 1
+        return np.array([*map(round_up, longest, multiples)])
 
     def shape(padded: np.ndarray, batches: Sequence[Sequence[Example]]) -> _Shape:
         length, targets = padded.tolist()
