@@ -214,7 +214,9 @@ def as_flags(settings):
 @pytest.mark.slow
 def test_a_sharded_run_has_the_same_losses(family, tmp_path):
     parent, _ = family("unigram")
-    flags = as_flags(settings := SMALL | {"init_from": parent, "train__steps": 3})
+    flags = as_flags(
+        settings := SMALL | {"init_from": parent, "train__steps": 3, "model__precision": "float32"}
+    )
     sharded = "--config.mesh.fsdp=2", f"--workdir={tmp_path / 'two'}"
     run_python("train.py", "--config=byteify", *sharded, *flags, devices=2)
     finetune(tmp_path / "one", "byteify", **settings)

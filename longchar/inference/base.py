@@ -45,6 +45,7 @@ class BaseModel:
                 model, max((len(e.inputs) for e in examples), default=0) + search.max_length - 1
             )
         search.check()
+        # Not packed, since every step reads the unpacked texts, and like ones end together.
         rows = self.runner.map(
             programs.generate,
             examples,
@@ -52,7 +53,6 @@ class BaseModel:
             seed=seed,
             copies=search.beams,
             decoded=search.max_length,
-            packs=True,
         )
         if model.is_causal:
             pairs = zip(rows, examples, strict=True)

@@ -24,7 +24,7 @@ _COMPILATION_COST = 1e12
 _COMPILATION_COST_ON_ACCELERATOR = 1e15
 # Up to here, an accelerator pads to a power of two.
 _COARSE_LENGTHS = 16384
-# For longer outputs the decoder is most of the work, and it reads the padding at every step.
+# For longer outputs the decoder is most of the work.
 _SHORT_OUTPUT = 32
 # Buckets cost about this much more than their padded texts, in compilations and empty rows.
 _BUCKETS_WASTE = 1.25
@@ -61,26 +61,24 @@ class Batcher:
         left = {index: example.size for index, example in enumerate(examples)}
         targets = max((len(example.targets) for example in examples), default=0)
         packs &= self.decoded + targets <= _SHORT_OUTPUT and self.mesh.shape[SEQUENCE] == 1
-        # A decoder reads the unpacked texts, so that finer classes may repay their compilation.
-        finer = (SHORTEST_ROW // 4, SHORTEST_ROW // 2) if self.decoded else ()
-        for latents in (*finer, SHORTEST_ROW, LONGEST_ROW) if packs else ():
+        for latents in (SHORTEST_ROW, LONGEST_ROW) if packs else ():
             sizes = _without_outliers(left, latents * Packer(self.config).unit)
-            if latents in finer and sum(sizes.values()) * self.weights < 2 * self._compilation:
-                continue
             if packed := self._packed(examples, sizes, _padded(targets, smallest=8)):
                 left = {index: size for index, size in left.items() if index not in sizes}
                 yield from packed
         yield from self._bucketed(examples, left)
 
     def batch_size(self, count: int, row_tokens: int) -> int:
-        devices, most_rows = row_shards(self.mesh), self.tokens_per_device // row_tokens
+        devices, most_rows = row_shards(self.mesh), self._tokens // row_tokens
         if on_cpu():  # An accelerator would rather run empty rows than compile another size.
             most_rows = min(most_rows, bucket(-(-count // devices), smallest=1))
         return devices * max(most_rows, 1)
 
     @property
-    def _compilation(self) -> float:
-        return _COMPILATION_COST if on_cpu() else _COMPILATION_COST_ON_ACCELERATOR * self.mesh.size
+    def _tokens(self) -> int:
+        """A CPU is quicker on fewer, unless a long output makes it read the weights many times."""
+        halves = on_cpu() and self.decoded <= _SHORT_OUTPUT
+        return self.tokens_per_device // 2 if halves else self.tokens_per_device
 
     def _packed(
         self, examples: Sequence[Example], sizes: dict[int, int], targets: int
@@ -93,8 +91,8 @@ class Batcher:
         rows, longest = packer.fill(sizes, length), _padded(max(sizes.values()))
         alone = sum(packer.cost(1, _padded(size)) for size in sizes.values())
         # Both the shared rows and the unpacked texts must fit. These hold fewer activations.
-        room = max(2 * self.tokens_per_device // self._row_tokens(longest, targets), 1)
-        parts = max(len(rows) / max(self.tokens_per_device // length, 1), len(sizes) / room)
+        room = max(3 * self._tokens // self._row_tokens(longest, targets), 1)
+        parts = max(len(rows) / max(self._tokens // length, 1), len(sizes) / room)
         if parts > len(rows) or packer.cost(len(rows), length) > _BUCKETS_WASTE * alone:
             return []
         # Dealing the rows out in turn gives each device about as many texts.
@@ -140,11 +138,12 @@ class Batcher:
 
         A group joins a longer one if that is cheaper than compiling.
         """
+        cost = _COMPILATION_COST if on_cpu() else _COMPILATION_COST_ON_ACCELERATOR * self.mesh.size
         buckets: list[tuple[int, int]] = []
         shorter = len(falling_lengths)
         for length, run in itertools.groupby(falling_lengths, _padded):
             shorter -= (count := len(list(run)))
-            if buckets and count * (buckets[-1][0] - length) * self.weights < self._compilation:
+            if buckets and count * (buckets[-1][0] - length) * self.weights < cost:
                 length, _ = buckets.pop()
             buckets.append((length, shorter))
         return buckets

@@ -17,22 +17,35 @@ _NAME = "quantized"
 
 
 class Quantized(NamedTuple):
-    values: Int8[Array, "*batch rows columns"]
-    scales: Float[Array, "*batch rows"]
+    """A transposed kernel, and the sum of each of its rows."""
+
+    values: Int8[Array, "*layers outputs inputs"]
+    scales: Float[Array, "*layers outputs"]
+    sums: Float[Array, "*layers outputs"]
 
     @classmethod
-    def of(cls, x: Float[Array, "*batch rows columns"]) -> "Quantized":
-        scales = jnp.abs(x := x.astype(jnp.float32)).max(-1).clip(1e-30) / 127
-        return cls(jnp.round(x / scales[..., None]).astype(jnp.int8), scales)
+    def of(cls, rows: Float[Array, "*layers outputs inputs"]) -> "Quantized":
+        values, scales = _rounded(rows, jnp.abs(rows).max(-1))
+        return cls(values, scales, values.sum(-1, dtype=jnp.float32) * scales)
 
-    def kernel(self) -> Float[Array, "columns rows"]:
+    def kernel(self) -> Float[Array, "inputs outputs"]:
         return (self.values * self.scales[:, None]).T
 
-    def applied(self, x: Float[Array, "*batch columns"]) -> Float[Array, "*batch rows"]:
-        """`x @ self.kernel()`."""
-        inputs = Quantized.of(jax.lax.collapse(x, 0, -1))
-        result = integer_matmul(inputs.values, self.values) * inputs.scales[:, None] * self.scales
-        return result.reshape(*x.shape[:-1], -1)
+    def applied(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        """`x @ self.kernel()`. Each position is centred, which after a ReLU gains a bit."""
+        flat = jax.lax.collapse(x, 0, -1).astype(jnp.float32)
+        low, high = flat.min(-1), flat.max(-1)
+        # The centre is a whole number of steps, so that zeros stay exact.
+        step = (high - low).clip(1e-30) / 253
+        centres = (jnp.round((low + high) / 2 / step) * step)[:, None]
+        values, scales = _rounded(flat - centres, 127 * step)
+        result = integer_matmul(values, self.values) * scales[:, None] * self.scales
+        return (result + centres * self.sums).reshape(*x.shape[:-1], -1)
+
+
+def _rounded(rows: Float[Array, "*rows n"], reach: Float[Array, "*rows"]) -> tuple[Array, Array]:
+    scales = reach.clip(1e-30) / 127
+    return jnp.round(rows / scales[..., None]).astype(jnp.int8), scales
 
 
 def quantized_kernel(module: nn.Module) -> Quantized | None:
