@@ -61,7 +61,11 @@ def generate() -> Iterator[Row]:
             endless = _endless(model)
             for batch in 1, 32:
                 texts = [PROMPT + prose[999 * i :][:200] for i in range(batch)]
-                peers = {"CTranslate2": functools.partial(translate, dtype, texts, **fixed)}
+                # Its int8 is not always its quickest.
+                peers = {
+                    f"CTranslate2 {own}": functools.partial(translate, own, texts, **fixed)
+                    for own in dict.fromkeys(("float32", dtype))
+                }
                 if dtype == "float32":
                     peers["transformers"] = functools.partial(in_transformers, texts)
                 ours = {"longchar": functools.partial(endless.generate, texts, NEW_TOKENS)}

@@ -100,7 +100,7 @@ def peer_steps(name: str, batch: Batch) -> dict[str, Callable[[], None]]:
 
 def step() -> Iterator[Row]:
     """Compiling takes minutes, so only LongT5 and the quickest eager peer are compiled."""
-    for rows, length in (8, 1024), (3, 700), (2, 4096):
+    for rows, length in (8, 1024), (3, 700):
         batch = corrupted(rows, length)
         steps = {name: peer_steps(name, batch) for name in peer_configs(length)}
         eager = median_seconds({name: both[name] for name, both in steps.items()})
