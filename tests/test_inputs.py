@@ -135,8 +135,8 @@ def test_numbers_keep_their_precision_beside_an_outlier(tmp_path, head):
     rows = [*marked_rows(200, labels=(10.25, 40)), ("far out", 2500)]
     settings = on_file(write_table(tmp_path / "a.csv", rows)) | {"data.target": "number"}
     model = train(settings | {"model.head": head, "train.steps": 200}, tmp_path / "run")
-    guesses = model.predict(["7 the !!!!", "8 the ????"])
-    assert guesses == pytest.approx([10.25, 40], abs=0 if head == "decoder" else 5)
+    texts, labels = zip(*rows[100:110], strict=True)
+    assert model.predict(texts) == pytest.approx(labels, abs=0 if head == "decoder" else 3)
 
 
 def test_fill_has_a_guess_of_whole_characters_for_every_gap(pretrained):
