@@ -45,11 +45,14 @@ def features(byteified: Path | None) -> Iterator[Row]:
         for number, source in enumerate((EMBEDDER, TAGGER)):
             flags = f"--model={source}", f"--output={folder}/{number}", "--format=transformers"
             yield {"work": f"export, {Path(source).name}", "command, s": command("export", *flags)}
-        line = json.dumps({"text": " ".join(sentences(20))}) + "\n"
+        text = " ".join(sentences(20))
         for megabytes in 10, 1000:
             (shards := Path(folder, f"corpus{megabytes}")).mkdir()
             for shard in range(10):
-                (shards / f"{shard}.jsonl").write_text(line * (megabytes * 10**5 // len(line)))
+                # Numbered, since copies of a held-out document are not trained on.
+                numbers = range(megabytes * 10**5 // len(text))
+                lines = (json.dumps({"text": f"{shard} {n} {text}"}) + "\n" for n in numbers)
+                (shards / f"{shard}.jsonl").write_text("".join(lines))
             keys = f"data.path={shards}", "data.stream=always", "train.steps=20", "model.width=32"
             flags_of_run = f"--workdir={shards}-run", *(f"--config.{key}" for key in keys)
             seconds = command("train", "--config=pretrain:tiny", *flags_of_run)

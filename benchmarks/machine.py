@@ -52,6 +52,8 @@ def eager_and_compiled(
 ) -> dict[str, Callable[[], None]]:
     """`run(module)` both ways, since either may be the quicker."""
     torch.compiler.reset()
+    # The compiler fails on an assertion in Longformer. Only that function then runs eagerly.
+    torch._dynamo.config.suppress_errors = True
     modules = {name: module, f"{name}, compiled": torch.compile(module, dynamic=False)}
     return {label: waiting(functools.partial(run, one)) for label, one in modules.items()}
 
