@@ -104,10 +104,8 @@ class Runner:
         packed, batches = [[bare[index] for index in row] for row in rows], list[Shaped]()
         for room, group in groups.items():
             longest = max(sum(len(example.inputs) for example in packed[row]) for row in group)
-            ids, size = (
-                padded_ids(self.config, longest, room),
-                self._batcher().batch_size(len(group), room),
-            )
+            ids = padded_ids(self.config, longest, room)
+            size = self._batcher().batch_size(len(group), room)
             batches += [Shaped(part, ids, 0, room) for part in in_batches(group, size)]
         for index, notes in _unpacked(rows, sizes, self._run(programs.notes, (), packed, batches)):
             done[index] = done[index]._replace(notes=notes)

@@ -169,13 +169,13 @@ class Stack(nn.Module):
 
         def layer(x: Hidden, params_and_key: Any) -> Any:
             params, key = params_and_key
-            rngs = None if key is None else {"dropout": key}
-            # Unlike `apply`, `bind` leaves the caller's `capture_intermediates` in force.
-            block = self._block(window).bind({"params": params}, rngs=rngs, mutable=self._mutable())
             if in_stretches:
                 reach = (window.radius or 0) * max(window.dilation)
                 apply: Any = functools.partial(self._block(window).apply, {"params": params})
                 return stretches.in_stretches(lambda *a: apply(*a)[0], x, context, reach), {}
+            rngs = None if key is None else {"dropout": key}
+            # Unlike `apply`, `bind` leaves the caller's `capture_intermediates` in force.
+            block = self._block(window).bind({"params": params}, rngs=rngs, mutable=self._mutable())
             x, _ = block(x, context)
             return x, {
                 name: sown for name, sown in block.variables.items() if name != "params" and sown
