@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 ACCELERATOR ?= cuda
 BIN := $(VENV)/bin
@@ -32,7 +32,7 @@ bench: install
 READY := import importlib.util as u, longchar.training.loop; \
   assert u.find_spec('libtpu') or u.find_spec('jax_plugins')
 check-accelerator:
-	@for python in $(BIN)/python $(PYTHON); do \
+	@for python in $(BIN)/python $(PYTHON) python3; do \
 	  if $$python -c "$(READY)" 2>/dev/null; then exec $$python -m benchmarks.accelerator; fi; \
 	done; \
 	$(PYTHON) -m venv $(VENV) && $(BIN)/python -m pip install -q -e ".[dev,$(ACCELERATOR)]" && \

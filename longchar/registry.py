@@ -6,17 +6,15 @@ import sys
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from longchar.errors import UserError
 from longchar.settings import unknown
 
-T = TypeVar("T")
-
 PLUGIN_ADVICE = "If your own module defines it, give that as --plugin, or import it first"
 
 
-class Registry(dict[str, type[T]]):
+class Registry[T](dict[str, type[T]]):
     """Subclasses of `contract` by name. One that lacks a method is refused as it is added."""
 
     def __init__(self, what: str, contract: Any, kinds: Mapping[str, type[T]]) -> None:

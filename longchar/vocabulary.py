@@ -38,7 +38,7 @@ def sentinels(count: int, distinct: int = SENTINELS) -> Int[np.ndarray, "count"]
 
 def joined(pieces: Sequence[str], marks: Int[np.ndarray, "gaps"]) -> Int[np.ndarray, "length"]:
     """The pieces' ids, with a mark in each gap and EOS last."""
-    ends = np.append(marks, EOS).astype(np.int32)
+    ends = np.array([*marks, EOS], np.int32)
     return np.concatenate([*map(np.append, map(encode, pieces), ends)])
 
 

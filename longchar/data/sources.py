@@ -5,7 +5,6 @@ import dataclasses
 import gzip
 import zlib
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from longchar.config import LANGUAGE, DataConfig
 from longchar.data.corpus import Corpus, FlatCorpus
@@ -21,8 +20,6 @@ from longchar.settings import unknown
 PYTHON_DOCS = "builtin:python-docs"
 _RAW, _TFDS = "raw:", "tfds:"
 _RAW_SPLITS = {"train": (0, 90), "validation": (90, 95), "test": (95, 100)}
-
-_T = TypeVar("_T")
 
 
 def open_corpora(data: DataConfig) -> tuple[dict[str, Corpus], dict[str, FlatCorpus]]:
@@ -74,8 +71,8 @@ def _with_one_way_of_reading(data: DataConfig) -> DataConfig:
     return data
 
 
-def _for_each(function: Callable[[DataConfig], _T], data: DataConfig) -> dict[str, _T]:
-    def named(name: str, one: DataConfig) -> _T:
+def _for_each[T](function: Callable[[DataConfig], T], data: DataConfig) -> dict[str, T]:
+    def named(name: str, one: DataConfig) -> T:
         try:
             return function(one)
         except UserError as error:

@@ -183,7 +183,7 @@ class StreamLane(Lane):
             epoch, place = divmod(done, len(self._shards))
             order = np.random.default_rng((*self._seed, 0, epoch)).permutation(len(self._shards))
             skip = start.pieces if done == start.shards else 0
-            for taken, piece in enumerate(self._shards[order[place]].pieces(skip), skip + 1):
+            for taken, piece in enumerate(self._shards[order.item(place)].pieces(skip), skip + 1):
                 pieces.append(piece)
                 if (size := size + len(piece)) >= self._block_bytes:
                     yield pieces, done, taken

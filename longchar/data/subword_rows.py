@@ -115,7 +115,7 @@ class SubwordRows:
 
 
 def _drawn(options: Sequence[str], count: int | np.integer, rng: np.random.Generator) -> str:
-    return "".join(options[at] for at in rng.integers(len(options), size=count))
+    return "".join(options[at] for at in rng.integers(len(options), size=count).tolist())
 
 
 def _prompt(text: str, rng: np.random.Generator) -> str:

@@ -52,7 +52,7 @@ def passages(pieces: Sequence[str], corruption: SpanCorruption) -> Iterator[Exam
         return
     for own in np.array_split(np.arange(gaps), -(-gaps // most)):
         marks = vocabulary.sentinels(len(own), corruption.distinct_sentinels)
-        yield Example(vocabulary.joined(pieces[own[0] : own[-1] + 2], marks))
+        yield Example(vocabulary.joined(pieces[own.item(0) : own.item(-1) + 2], marks))
 
 
 class _Progress(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -36,8 +36,6 @@ from longchar.tasks.task import Task
 from longchar.tasks.templates import Layout
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class Chunk(NamedTuple):
@@ -243,7 +241,7 @@ def _without_padding(row: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     return values[is_real]
 
 
-def _as_list(items: Iterable[T]) -> list[T]:
+def _as_list[T](items: Iterable[T]) -> list[T]:
     if isinstance(items, str):
         raise UserError("expected a list of texts, not one string")
     return list(items)

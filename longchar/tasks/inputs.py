@@ -131,7 +131,7 @@ def _passage(tokens: Tokens, texts: Sequence[str], text_bytes: int) -> Passage:
     """The ids up to the end of the earlier fields, such as a question, are global."""
     last = len(texts) - 1
     earlier = np.flatnonzero((tokens.fields >= 0) & (tokens.fields < last))
-    global_positions = range(min(earlier.max(initial=0) + 1, MAX_GLOBAL_IDS))
+    global_positions = range(min(int(earlier.max(initial=0)) + 1, MAX_GLOBAL_IDS))
     starts, ends = tokens.spans.T.astype(np.int32)
     own = np.flatnonzero((tokens.fields == last) & (ends > starts)).astype(np.int32)
     example = Example(tokens.ids, text_bytes=text_bytes, global_positions=global_positions)

@@ -74,7 +74,7 @@ def _spellings(ids: Ids, segments: Ids) -> Int[Array, "batch length longest"]:
 
 def _is_possible(spellings: Array) -> Array:
     """A special id, or one of padding, is a block of its own."""
-    return (SIZES == 1) | (jnp.cumsum(spellings < FIRST_BYTE, -1) == 0)
+    return (jnp.cumsum(spellings < FIRST_BYTE, -1) == 0) | (SIZES == 1)
 
 
 def exact_subwords(lexicon: Lexicon, ids: Ids, segments: Ids) -> Int[Array, "batch length longest"]:

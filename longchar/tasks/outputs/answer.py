@@ -184,7 +184,7 @@ def best_answer(passage: Passage, logits: Float[np.ndarray, "input 2"]) -> tuple
         last = first + ends[first:stop].argmax()
         if (total := starts[first] + ends[last]) > best:
             best, answer = total, passage.text[passage.starts[first] : passage.ends[last]]
-    rivals = logits[np.append(0, passage.positions)]
+    rivals = logits[np.insert(passage.positions, 0, 0)]
     probability = float(np.exp(best - special.logsumexp(rivals, axis=0).sum()))
     return best - logits[0].sum(), answer.strip(), probability
 

@@ -132,7 +132,7 @@ class Tags(Named, Output):
         opens = np.diff(starts, prepend=-1) != 0
         units = _units(text, starts, ends, data.whole_words)
         unit = np.searchsorted(units[:, 1], starts, "right")
-        is_inside = ends > np.append(units[:, 0], len(text))[unit]
+        is_inside = ends > np.append(units[:, 0], np.int64(len(text)))[unit]
         unit, logits = unit[is_inside], logits[is_inside]
         opens = opens[is_inside] & (starts[is_inside] <= units[unit, 0])
 
@@ -202,7 +202,7 @@ def _units(
     firsts = np.unique(starts)
     furthest = np.zeros_like(firsts)
     np.maximum.at(furthest, np.searchsorted(firsts, starts), ends)
-    return np.stack([firsts, np.minimum(furthest, np.append(firsts[1:], len(text)))], axis=1)
+    return np.stack([firsts, np.minimum(furthest, [*firsts[1:], len(text)])], axis=1)
 
 
 def _trimmed(spans: Sequence[Span], text: str) -> list[Span]:
