@@ -15,6 +15,7 @@ class Accelerator(NamedTuple):
         between GPU hosts that have a network adapter for each chip.
       per_host: how many chips one input pipeline feeds.
       kinds: JAX's names for it.
+      generation: the major number of an NVIDIA GPU's compute capability.
     """
 
     platform: str
@@ -23,6 +24,7 @@ class Accelerator(NamedTuple):
     bandwidth: float
     per_host: int
     kinds: tuple[str, ...]
+    generation: int = 0
 
 
 _A100 = "NVIDIA A100-SXM4-80GB", "NVIDIA A100-SXM4-40GB"
@@ -31,9 +33,9 @@ ACCELERATORS = {
     "v5e": Accelerator("tpu", 197e12, 17.2e9, 90e9, 4, ("TPU v5 lite", "TPU v5e")),
     "v5p": Accelerator("tpu", 459e12, 103e9, 270e9, 4, ("TPU v5", "TPU v5p")),
     "v6e": Accelerator("tpu", 920e12, 34.4e9, 180e9, 4, ("TPU v6 lite", "TPU v6e")),
-    "a100": Accelerator("gpu", 312e12, 80e9, 200e9, 8, _A100),
-    "h100": Accelerator("gpu", 989e12, 80e9, 400e9, 8, ("NVIDIA H100 80GB HBM3",)),
-    "h200": Accelerator("gpu", 989e12, 141e9, 400e9, 8, ("NVIDIA H200",)),
+    "a100": Accelerator("gpu", 312e12, 80e9, 200e9, 8, _A100, 8),
+    "h100": Accelerator("gpu", 989e12, 80e9, 400e9, 8, ("NVIDIA H100 80GB HBM3",), 9),
+    "h200": Accelerator("gpu", 989e12, 141e9, 400e9, 8, ("NVIDIA H200",), 9),
 }
 
 

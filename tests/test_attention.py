@@ -20,9 +20,9 @@ def qkv(batch, length, heads=2, dim=8):
     return tuple(normal(np.random.default_rng(0), 3, batch, length, heads, dim))
 
 
-def random_pattern(seed):
+def random_pattern(seed, dim=8):
     rng = np.random.default_rng(seed)
-    batch, heads, dim, slots = 2, 3, 8, 4
+    batch, heads, slots = 2, 3, 4
     length = int(rng.integers(*[(1, 70), (130, 300), (520, 700)][seed % 3]))
     arrays = dict(
         zip(("query", "key", "value"), normal(rng, 3, batch, length, heads, dim), strict=True)

@@ -105,12 +105,18 @@ def test_plan_counts_the_masks_that_cudnn_is_given():
         "--config.data.input_length=65536",
         "--config.train.batch_size=1",
     )
-    on_gpu, on_tpu = (
-        planned(*flags, "--config.model.radius=(4096,)", f"--device={device}")["memory per device"]
-        for device in ("h100", "v5e")
+    with_cudnn, *others = (
+        planned(*flags, "--config.model.radius=(4096,)", *more)["memory per device"]
+        for more in (
+            ["--device=h100"],
+            ["--device=h100", "--config.model.attention=hopper"],
+            ["--device=v5e"],
+        )
     )
     masks = 16384 * 10240 * 2 / 1e9
-    assert first_number(on_gpu.partition("+")[2]) > first_number(on_tpu.partition("+")[2]) + masks
+    for other in others:
+        scratch = [first_number(memory.partition("+")[2]) for memory in (with_cudnn, other)]
+        assert scratch[0] > scratch[1] + masks
 
 
 def test_collectives_in_loops_count_each_time():

@@ -32,7 +32,8 @@ def window_attention(
     block = length if reach >= length else max(_LEAST_BLOCK, reach // _BLOCKS_IN_A_BAND)
     tiling = Tiling.of(band, length, block)
     index = jnp.arange(tiling.tiles)
-    tiles = jax.vmap(functools.partial(tiling.tile, operands), out_axes=1)(index)
+    tile = functools.partial(tiling.tile, tiling.with_bias_by_query(operands))
+    tiles = jax.vmap(tile, out_axes=1)(index)
     dtype = operand_type(operands.query)
 
     def aligned(array: Array, *axes: int) -> Array:

@@ -53,7 +53,7 @@ def local_global_attention(
       relative_bias: added to the scores. Of its `2 * reach + 1` columns, column `reach + j - i`
         serves query i and key j, and the outermost ones serve every further offset.
       dropout_rate: the chance of dropping each weight, given a `dropout_key`. Only "xla" does so.
-      backend: "xla", "splash" (TPU), "cudnn" (NVIDIA), or "auto" for the best one that can run.
+      backend: "xla", "splash" (TPU), "cudnn" or "hopper" (NVIDIA), or "auto" for the usual one.
     """
     batch, length, heads, dim = query.shape
     dilations = tuple(dilation) if isinstance(dilation, Iterable) else (dilation,) * heads

@@ -14,6 +14,8 @@ from jaxtyping import Array
 
 from longchar.attention import cudnn, splash
 from longchar.attention.backends import BACKENDS
+from longchar.attention.hopper import backend as hopper
+from longchar.attention.hopper.sweep import Side
 
 
 def _opaque_call(results: Any, *operands: Any) -> Any:
@@ -38,18 +40,23 @@ _kernel.defvjp(_forward, _backward)
 
 
 def _cudnn(*qkv: Array, bias: Array | None, mask: Array, scale: float) -> Array:
-    # JAX hands cuDNN the mask as a bias, and has it compute a gradient for that.
+    # JAX hands cuDNN the mask as a bias, which gets a gradient only if it joins a real one.
     as_bias = mask.astype(qkv[0].dtype)
-    return _kernel([*qkv, as_bias if bias is None else bias + as_bias], None)
+    return _kernel([*qkv], as_bias) if bias is None else _kernel([*qkv, bias + as_bias], None)
 
 
 def _splash(query: Array, key: Array, value: Array, segments: Any, *_: Any) -> Array:
     return _kernel([query, key, value], segments)
 
 
+def _hopper(scale: float, links: Any, queries: Side, keys: list[Side]) -> Array:
+    return _kernel([x for side in (queries, *keys) for x in side.matrices], queries.segments)
+
+
 _STAND_INS = {
     "xla": BACKENDS["xla"],
     "cudnn": functools.partial(cudnn.window_attention, kernel=_cudnn),
+    "hopper": functools.partial(hopper.window_attention, kernel=_hopper),
     "splash": functools.partial(splash.window_attention, kernel=_splash),
 }
 

@@ -57,6 +57,7 @@ class Tiling(NamedTuple):
         return first_query, jnp.clip(first_query - self.band.before, 0, self.length - self.span)
 
     def tile(self, operands: Operands, index: Array | int) -> Tile:
+        """Takes operands that have been through `with_bias_by_query`."""
         first_query, first_key = self.starts(index)
         queries = functools.partial(rows_at, start=first_query, count=self.block)
         keys = functools.partial(rows_at, start=first_key, count=self.span)
@@ -65,7 +66,8 @@ class Tiling(NamedTuple):
         mask &= same_segment(queries(operands.query_segments), keys(operands.key_segments))
         key, value, bias = keys(operands.key), keys(operands.value), None
         if operands.relative_bias is not None:
-            bias = self.band_bias(operands.relative_bias, index)[None]
+            shape = *operands.relative_bias.shape[:2], self.span
+            bias = lax.dynamic_slice(operands.relative_bias, self.bias_corner(index), shape)[None]
         if extra := operands.extra:
             key = jnp.concatenate([key, extra.key], axis=1)
             value = jnp.concatenate([value, extra.value], axis=1)
@@ -85,16 +87,22 @@ class Tiling(NamedTuple):
             keep = keep_factors(self.band.dropout, swap(queries(operands.dropout_seeds)), offsets)
         return Tile(swap(query), swap(key), swap(value), mask, bias, keep)
 
-    def band_bias(
-        self, table: Float[Array, "heads offsets"], index: Array | int
-    ) -> Float[Array, "heads block span"]:
-        """One look-up per diagonal, skewed into place: a reshape is far cheaper than a gather."""
-        first_query, first_key = self.starts(index)
-        offsets = first_key - first_query + jnp.arange(1 - self.block, self.span + 1)
+    def with_bias_by_query(self, operands: Operands) -> Operands:
+        """The relative bias becomes `[heads, block, keys]`, in which every tile finds its own.
+
+        It is one look-up per diagonal, skewed into place: a reshape is far cheaper than a gather.
+        """
+        if operands.relative_bias is None:
+            return operands
+        offsets = jnp.arange(1 - self.span, self.span + 1)
         width = len(offsets) - 1
-        repeated = jnp.tile(bias_at(table, offsets[None])[:, 0], self.block)
+        repeated = jnp.tile(bias_at(operands.relative_bias, offsets[None])[:, 0], self.block)
         skewed = repeated[:, : self.block * width].reshape(-1, self.block, width)
-        return skewed[:, :, self.block - 1 :]
+        return operands._replace(relative_bias=skewed[:, :, self.block - 1 :])
+
+    def bias_corner(self, index: Array | int) -> tuple[int, int, Array]:
+        first_query, first_key = self.starts(index)
+        return 0, 0, self.span - self.block + first_key - first_query
 
 
 def swap(array: Array) -> Array:

@@ -45,14 +45,15 @@ def window_attention(band: Band, operands: Operands) -> Float[Array, "batch leng
     by_class = map_by_position(
         lambda x: x.reshape(batch, length, -1, *x.shape[3:]), lambda x: x, operands
     )
-    loop = _Loop(tiling, rows)
+    loop, by_class = _Loop(tiling, rows), tiling.with_bias_by_query(by_class)
     return _tiled_attention(loop, operand_type(operands.query), by_class).reshape(shape)
 
 
 @with_classes_as_rows
 def _single_tile(band: Band, operands: Operands) -> Array:
     length = operands.query.shape[1]
-    output = swap(dense_attention(*Tiling(band, length, length, length).tile(operands, 0)))
+    tiling = Tiling(band, length, length, length)
+    output = swap(dense_attention(*tiling.tile(tiling.with_bias_by_query(operands), 0)))
     return jnp.where(operands.query_segments[..., None, None] != 0, output, 0)
 
 
@@ -161,8 +162,7 @@ def _backward(
 
         span, d_table, extra = tiling.span, grads.relative_bias, grads.extra
         if d_table is not None:
-            _, to_table = jax.vjp(lambda table: tiling.band_bias(table, at.tile), d_table)
-            d_table += to_table(d_scores[..., :span].sum(0))[0]
+            d_table = _add(d_table, tiling.bias_corner(at.tile), d_scores.sum(0)[..., :span])
         if extra:
             d_bias = extra.bias
             if d_bias is not None:

@@ -15,7 +15,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_runtime_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--attention", default="auto", help="the back end: xla, splash or cudnn")
+    add("--attention", default="auto", help="the back end: xla, splash, hopper or cudnn")
     add("--precision", help="float32, mixed, bfloat16 or int8; by default the model's own")
 
 

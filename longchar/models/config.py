@@ -91,7 +91,7 @@ class ModelConfig(Settings):
     dropout: float = 0.0
     dropout_on: tuple[Literal["attention", "activations"], ...] = ("activations",)
     precision: Literal["auto", "float32", "mixed", "bfloat16", "int8"] = "auto"
-    attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"
+    attention: Literal["auto", "xla", "splash", "hopper", "cudnn"] = "auto"
     remat: bool = False
     scan: bool = False
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from longchar.attention.backends import Job, choose_backend
+from longchar.attention.backends import Chip, Job, choose_backend
 from longchar.attention.pattern import local_global_attention
 from longchar.errors import UserError
 from longchar.models.config import ModelConfig, Window
@@ -21,8 +21,8 @@ TOLERANCE = 0.03
 _LONGEST_TRIAL = 4000
 
 
-def backend_of(config: ModelConfig, platform: str | None = None) -> tuple[str, str]:
-    return choose_backend(config.attention, _job(config), platform)
+def backend_of(config: ModelConfig, chip: Chip | None = None) -> tuple[str, str]:
+    return choose_backend(config.attention, _job(config), chip)
 
 
 def check_kernel(config: ModelConfig) -> None:

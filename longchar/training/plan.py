@@ -9,6 +9,7 @@ import jax
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
+from longchar.attention.backends import Chip
 from longchar.attention.stand_ins import standing_in_for
 from longchar.batch import Batch
 from longchar.config import RunConfig
@@ -32,7 +33,8 @@ def plan(settings: Mapping[str, Any], device: Accelerator, utilization: float) -
     config, tokenizer = launch.config, launch.parent.tokenizer if launch.parent else ByteTokenizer()
     if config.model.precision == "auto":
         config = config.updated({"model": {"precision": "bfloat16"}})
-    backend, reason = backend_of(config.model, device.platform)
+    backend, reason = backend_of(config.model, Chip(device.platform, device.generation))
+    config = config.updated({"model": {"attention": "xla"}})  # Where the stand-in will be.
     borders = [0, *(s for s in config.train.stages if s < config.train.steps), config.train.steps]
     stages = [_stage(config, index, tokenizer) for index in range(len(borders) - 1)]
     flops = [objective.flops(objective.config.model, batch) for objective, batch in stages]

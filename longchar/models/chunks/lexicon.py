@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from longchar.hashing import scrambled
 from longchar.models.weights import weight
 from longchar.vocabulary import FIRST_BYTE
 
@@ -58,14 +59,6 @@ def is_ascii_run(spellings: Spellings) -> Array:
     """Whether each prefix has an ASCII character and more, and so cannot be one character."""
     has_ascii = ((spellings != 0) & (spellings < FIRST_BYTE + 128)).cumsum(-1) > 0
     return has_ascii & ((spellings != 0).cumsum(-1) > 1)
-
-
-def scrambled(numbers: Array) -> UInt32[Array, "*shape"]:
-    """MurmurHash3's finalizer."""
-    x = numbers.astype(jnp.uint32)
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
 
 
 def exact_terms(spellings: Spellings) -> UInt32[Array, "*batch longest"]:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from longchar.batch import NEW_LATENT
+from longchar.hashing import scrambled
 from longchar.models.chunks import borders as lattice
 from longchar.models.chunks.blocks import ByBlock, find_blocks
 from longchar.models.chunks.borders import BlockScores
-from longchar.models.chunks.lexicon import LONGEST_CHUNK, Lexicon, exact_terms, scrambled
+from longchar.models.chunks.lexicon import LONGEST_CHUNK, Lexicon, exact_terms
 from longchar.models.chunks.matching import Matcher, Ranking, Reading
 from longchar.models.chunks.merging import Merger, second_starts
 from longchar.models.chunks.verbatim import Flags, find_verbatim
