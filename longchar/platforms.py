@@ -71,21 +71,44 @@ def forward_matmul(
     if on_cpu() and transpose == "left" and (dtype != jnp.float32 or left.ndim > 2):
         if left.shape[-1] > right.shape[-1]:
             return forward_matmul(right, left, dtype, "left").mT
-        # Transposed in halves and behind a barrier, or XLA would fold it into the matmul.
-        *batch, k, m = left.shape
-        halves = left.astype(dtype).reshape(*batch, k, math.gcd(m, 2), -1)
-        transposed = jax.lax.optimization_barrier(jnp.moveaxis(halves, -3, -1))
-        return forward_matmul(transposed.reshape(*batch, m, k), right, dtype)
+        return forward_matmul(transposed(left.astype(dtype)), right, dtype)
     *batch, rows, _ = left.shape
-    if on_cpu() and rows == 1 and transpose != "left":
-        dtype = right.dtype  # XLA widens a matmul with one row, so rounding would only cost time.
     if batch:
         left, right = jax.lax.collapse(left, 0, -2), jax.lax.collapse(right, 0, -2)
-    result = _einsum(left, right, dtype, transpose)
+    elif transpose == "right" and prefers_rows(rows, dtype) and len(right) > _FEW_ROWS:
+        return forward_matmul(right, left, dtype, "right").T
+    if on_cpu() and rows == 1 and transpose != "left":
+        result = _one_row(left, right, transpose)
+    else:
+        result = _einsum(left, right, dtype, transpose)
     if on_cpu():
         # Or XLA would fold a later transpose or sum into the matmul, and lose its fast kernel.
         result = jax.lax.optimization_barrier(result)
     return result.reshape(*batch, *result.shape[-2:])
+
+
+def prefers_rows(rows: int, dtype: Any) -> bool:
+    """Whether so few rows are quicker through a kernel that is stored as `[outputs, inputs]`.
+
+    XLA on a CPU lays the right side of a matmul out afresh, so that had better be the small one.
+    """
+    return on_cpu() and 1 < rows <= _FEW_ROWS and dtype == jnp.float32
+
+
+def transposed(x: Float[Array, "*batch m n"]) -> Float[Array, "*batch n m"]:
+    """Moved in halves and behind a barrier, or XLA would fold it into a later matmul."""
+    *batch, m, n = x.shape
+    halves = x.reshape(*batch, m, math.gcd(n, 2), -1)
+    return jax.lax.optimization_barrier(jnp.moveaxis(halves, -3, -1)).reshape(*batch, n, m)
+
+
+def _one_row(left: Array, right: Array, transpose: Side) -> Float[Array, "... 1 n"]:
+    """For a CPU, where XLA widens such a matmul anyway, so that rounding would only cost time."""
+    left, right = left.astype(jnp.float32), right.astype(jnp.float32)
+    if len(left) > _FEW_ROWS and not transpose:
+        return (left.mT * right).sum(-2, keepdims=True)
+    # Any higher precision makes it add in order, which is ten times slower and no more exact.
+    return jnp.einsum(_EQUATIONS[transpose], left, right, precision="default")
 
 
 def matmul(
@@ -106,7 +129,7 @@ def integer_matmul(left: Int8[Array, "m k"], right: Int8[Array, "n k"]) -> Int[A
     """`left @ right.T`."""
     if not on_cpu() or len(left) > _FEW_ROWS:
         return jnp.einsum("mk,nk->mn", left, right, preferred_element_type=jnp.int32)
-    # XLA widens a matmul with one row. It lays the right side out afresh, so that is the small one.
+    # As in `prefers_rows`, the small side goes to the right. XLA widens a matmul with one row.
     rows = jnp.pad(left, ((0, int(len(left) == 1)), (0, 0)))
     result = jax.lax.dot_general(right, rows, (((1,), (1,)), ((), ())), None, jnp.int32)
     return jax.lax.optimization_barrier(result).T[: len(left)]

@@ -65,7 +65,7 @@ class SavedModel:
             log.warning("%s is loaded with %s", self.source, changes)
 
     def load_into(self, fresh: Any, config: RunConfig, mesh: Mesh) -> Any:
-        """Replaces each of the `fresh` weights that this model also has."""
+        """Replaces each of the `fresh` weights, or their shapes, that this model also has."""
         saved, params = self._reusable(self.read_params(mesh), config), _by_name(fresh)
         shared = sorted(saved.keys() & params.keys())
         for kind, names in [

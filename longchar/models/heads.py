@@ -12,7 +12,7 @@ from longchar.models.attention import Encoded
 from longchar.models.config import ModelConfig
 from longchar.models.front_ends import front_end_of
 from longchar.models.layers import ACTIVATIONS, Dense, Norm, dropout
-from longchar.models.quantized import quantized_kernel
+from longchar.models.prepared import prepared_kernel
 from longchar.models.weights import weight
 from longchar.platforms import matmul, operand_type
 from longchar.registry import Registry
@@ -37,8 +37,8 @@ class Logits(nn.Module):
             x = Norm(config, name="norm")(ACTIVATIONS["gelu"](hidden))
         if config.tie_embeddings and config.style.scales_tied_logits:
             x *= config.width**-0.5
-        rounded = quantized_kernel(self)
-        logits = rounded.applied(x) if rounded else self._product(x, embedding)
+        prepared = prepared_kernel(self)
+        logits = prepared.applied(x) if prepared else self._product(x, embedding)
         if config.style.biases:
             zeros, size = nn.initializers.zeros, (config.vocab_size,)
             logits += weight(self, "bias", zeros, size, "bias", ("vocab",))

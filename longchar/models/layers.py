@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from longchar.attention.dropout import Dropout, dense_keep_factors
 from longchar.mesh import keep_units_split
 from longchar.models.config import ModelConfig
-from longchar.models.quantized import quantized_kernel
+from longchar.models.prepared import prepared_kernel
 from longchar.models.weights import Role, weight
 from longchar.platforms import cpu_has_bfloat16, gelu, matmul, on_cpu, operand_type, relu
 
@@ -53,9 +54,9 @@ class Dense(nn.Module):
 
     def setup(self) -> None:
         init = nn.initializers.zeros if self.zero_init else nn.initializers.lecun_normal()
-        shape, self.rounded = (self.inputs, self.outputs), quantized_kernel(self)
-        if self.rounded:
-            self.kernel = self.rounded.kernel()
+        shape, self.prepared = (self.inputs, self.outputs), prepared_kernel(self)
+        if self.prepared:
+            self.kernel = self.prepared.kernel()
         else:
             self.kernel = weight(self, "kernel", init, shape, self.role, self.axes)
         self.bias = (
@@ -65,8 +66,8 @@ class Dense(nn.Module):
         )
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        if self.rounded:
-            result = self.rounded.applied(x)
+        if self.prepared:
+            result = self.prepared.applied(x)
         else:
             result = matmul(x, self.kernel.astype(x.dtype), operand_type(x))
         result = (result if self.bias is None else result + self.bias).astype(x.dtype)
@@ -91,10 +92,19 @@ class Norm(nn.Module):
         return wide.astype(x.dtype)
 
 
+class _Dropout(nn.Module):
+    rate: float
+
+    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        if not self.rate or not self.has_rng("dropout"):
+            return x
+        keep = dense_keep_factors(Dropout(self.rate, self.make_rng("dropout")), x.shape)
+        return jnp.multiply(x, keep).astype(x.dtype)  # type: ignore[arg-type]
+
+
 def dropout(config: ModelConfig, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Call it in a compact method. It acts only when the model is given a "dropout" key."""
-    layer = nn.Dropout(config.dropout)
-    return layer(x, deterministic=not layer.has_rng("dropout"))
+    return _Dropout(config.dropout)(x)
 
 
 class FeedForward(nn.Module):

@@ -3,17 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, Int8
 
 from longchar.models.config import ModelConfig
+from longchar.models.prepared import PREPARED
 from longchar.models.weights import Declaration, Path
 from longchar.platforms import integer_matmul
-
-_NAME = "quantized"
 
 
 class Quantized(NamedTuple):
@@ -48,17 +46,12 @@ def _rounded(rows: Float[Array, "*rows n"], reach: Float[Array, "*rows"]) -> tup
     return jnp.round(rows / scales[..., None]).astype(jnp.int8), scales
 
 
-def quantized_kernel(module: nn.Module) -> Quantized | None:
-    """What `quantize` has left in the place of the module's kernel."""
-    return module.get_variable("params", _NAME) if module.has_variable("params", _NAME) else None
-
-
 def quantize(config: ModelConfig, params: Any, declarations: Mapping[Path, Declaration]) -> Any:
     """Replaces the kernels of the layers and of the logits. Embeddings stay as they are."""
     flat, rounded = flatten_dict(params), jax.jit(lambda kernel: Quantized.of(kernel.mT))
     for path, declaration in declarations.items():
         if path[-1] == "kernel" and (declaration.is_stacked or path[:-1] == ("logits",)):
-            flat[(*path[:-1], _NAME)] = rounded(flat.pop(path))
+            flat[(*path[:-1], PREPARED)] = rounded(flat.pop(path))
     if config.predicts_ids and config.tie_embeddings:
-        flat["logits", _NAME] = jax.jit(Quantized.of)(params["embedding"])
+        flat["logits", PREPARED] = jax.jit(Quantized.of)(params["embedding"])
     return unflatten_dict(flat)

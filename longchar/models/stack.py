@@ -28,6 +28,7 @@ from longchar.models.positions import (
     relative_buckets,
     rotation_at,
 )
+from longchar.models.prepared import with_transposed_kernels
 from longchar.models.stretches import Hidden
 from longchar.models.weights import Declaration, weight
 
@@ -114,12 +115,14 @@ class Stack(nn.Module):
                 )
         return dropout(config, norm(x)) if config.style.pre_norm else x, caches
 
-    def memories(self, encoded: Encoded | None) -> list[LayerMemory]:
+    def memories(self, encoded: Encoded | None, transposes: bool) -> list[LayerMemory]:
         apply: Any = self._block(self.windows[0]).apply
-        layers = _unstack(self.get_variable("params", "layers"))
         return [
-            LayerMemory(p, encoded and apply({"params": p}, encoded, method="memory"))
-            for p in layers
+            LayerMemory(
+                with_transposed_kernels(params) if transposes else params,
+                encoded and apply({"params": params}, encoded, method="memory"),
+            )
+            for params in _unstack(self.get_variable("params", LAYERS))
         ]
 
     def _initialize(self, x: Hidden, context: Context) -> None:

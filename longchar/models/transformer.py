@@ -26,7 +26,11 @@ from longchar.models.packing import unpacked
 from longchar.models.positions import places_in_segment
 from longchar.models.stack import LayerMemory, Stack
 from longchar.models.weights import Declaration, Path, declaration_at, declarations_in, weight
+from longchar.platforms import operand_type, prefers_rows
 from longchar.vocabulary import EOS
+
+# So few decoding steps do not repay a copy of the weights.
+_FEW_STEPS = 32
 
 
 class DecoderMemory(NamedTuple):
@@ -147,7 +151,8 @@ class Transformer(nn.Module):
         state = DecoderState(
             [Cache(empty, empty)] * len(stack.windows), jnp.zeros((rows, LONGEST_NGRAM), jnp.int32)
         )
-        return DecoderMemory(encoded, stack.memories(encoded)), state
+        transposes = length > _FEW_STEPS and prefers_rows(rows, operand_type(empty))
+        return DecoderMemory(encoded, stack.memories(encoded, transposes)), state
 
     @at_model_precision
     def decode_step(

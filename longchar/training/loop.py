@@ -33,7 +33,7 @@ from longchar.inference.runner import Runner
 from longchar.mesh import to_devices
 from longchar.models.kernel_check import check_kernel
 from longchar.terminal import activity
-from longchar.training.freezing import Frozen, overlaid
+from longchar.training.freezing import Frozen
 from longchar.training.metrics_log import MetricsLog
 from longchar.training.objectives import Objective, objective_for
 from longchar.training.optimizer import learning_rate
@@ -129,14 +129,12 @@ class _Run:
             except UserError as error:
                 raise UserError(f"{error}. Move it away to resume from before it") from error
             return TrainState(**items)
-        state = trainer.init(config.seed)
-        params = parent.load_into(state.params, config, mesh) if parent else state.params
-        own, shapes = (
-            flatten_dict(self.objective.first_weights()),
-            flatten_dict(trainer.shapes.params),
-        )
-        placed = {path: to_shape(array, shapes[path]) for path, array in own.items()}
-        return state._replace(params=overlaid(params, unflatten_dict(placed)))
+        shapes = trainer.shapes.params
+        loaded = flatten_dict(parent.load_into(shapes, config, mesh)) if parent else {}
+        given = {path: x for path, x in loaded.items() if isinstance(x, jax.Array)}
+        for path, array in flatten_dict(self.objective.first_weights()).items():
+            given[path] = to_shape(array, flatten_dict(shapes)[path])
+        return trainer.init(config.seed, unflatten_dict(given))
 
     def advance(self, state: TrainState, start: int) -> tuple[TrainState, int]:
         """The state at the run's last step, and that step."""

@@ -91,9 +91,18 @@ def make_optimizer(
         optimizer = optax.chain(
             optimizer, optax.masked(optax.scale(rule.embedding_factor), embeddings)
         )
-    clip = optax.clip_by_global_norm(rule.clip_norm) if rule.clip_norm else optax.identity()
+    clip = _clipped(rule.clip_norm) if rule.clip_norm else optax.identity()
     optimizer = optax.chain(clip, optimizer)
     return _scaled(optimizer, rate_factors) if rate_factors else optimizer
+
+
+def _clipped(most: float) -> optax.GradientTransformation:
+    """Optax's divides each entry, for which XLA on a CPU makes another pass over all of them."""
+
+    def clip(gradients: Any, _: Any) -> Any:
+        return optax.tree.scale(most / jnp.maximum(optax.tree.norm(gradients), most), gradients)
+
+    return optax.stateless(clip)
 
 
 def _scaled(

@@ -53,7 +53,7 @@ class Trainer:
 
     Attributes:
       shapes: the state's shapes and shardings.
-      init: `(seed) -> state`.
+      init: `(seed, given) -> state`, which consumes the `given` weights, and draws the others.
       step: `(state, batch, seed, step, rate) -> (state, metrics)`, which consumes `state`.
       weight_norm: `(params) -> norm`.
     """
@@ -79,7 +79,7 @@ class Trainer:
         )
         self.shapes: TrainState = with_sharding(model, jax.eval_shape(self._init, 0), mesh)
         state, everywhere = shardings_of(self.shapes), replicated(mesh)
-        self.init = jax.jit(self._init, out_shardings=state)
+        self.init = jax.jit(self._init, out_shardings=state, donate_argnums=1)
         self.weight_norm = jax.jit(optax.tree.norm)
         self.step = jax.jit(
             self._step,
@@ -88,8 +88,8 @@ class Trainer:
             donate_argnums=0,
         )
 
-    def _init(self, seed: Array) -> TrainState:
-        params = init_params(self.model, jax.random.key(seed))
+    def _init(self, seed: Array, given: Any = None) -> TrainState:
+        params = overlaid(init_params(self.model, jax.random.key(seed)), given or {})
         return TrainState(params, self._optimizer(0.0).init(self.frozen.trained(params)))
 
     def _step(
