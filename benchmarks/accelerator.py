@@ -50,7 +50,7 @@ def checks(folder: Path, devices: int, more_flags: Sequence[str]) -> Iterator[Ch
 
     base, alone = ("pretrain:base", f"train.batch_size={32 * devices}"), "needs two devices"
     kernels = "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_backends.py"
-    yield Check("The kernel against dense attention", kernels, lacking("pytest"))
+    yield Check("The kernels against dense attention", kernels, lacking("pytest"))
     yield Check(
         "The base preset's utilization and evaluation", train("base", *base, "train.steps=60")
     )

@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from transformers import LongformerConfig
 from transformers.models.longformer.modeling_longformer import LongformerSelfAttention
 
+from benchmarks.bounds import matmuls_alone
 from benchmarks.machine import (
     ON_CPU,
     OUR_TYPES,
@@ -26,6 +27,9 @@ from benchmarks.machine import (
 )
 from benchmarks.timing import Row, compare, median_seconds
 from longchar import local_global_attention
+from longchar.attention.backends import Job, kernels_for
+from longchar.models.config import Window
+from longchar.models.flops import attended_pairs
 
 
 class Shape(NamedTuple):
@@ -39,16 +43,21 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         return "{:,} x {} x {}, radius {}, {} globals".format(*self)
 
+    def flops(self) -> int:
+        """Two matmuls forward, and five backward, since the scores are not kept."""
+        window = Window(self.radius, (self.dilation,) * self.heads, causal=False)
+        return 14 * self.dim * attended_pairs(window, self.length, self.globals)
+
     def arrays(self) -> np.ndarray:
         """Query, key and value."""
         return np.random.default_rng(0).standard_normal((3, 1, *self[:3]), np.float32)
 
 
-def our_passes(shape: Shape, dtype: str) -> tuple[Callable[[], Any], Any]:
+def our_passes(shape: Shape, dtype: str, backend: str = "auto") -> tuple[Callable[[], Any], Any]:
     """The compiled call, and XLA's count of its memory."""
 
     def run(arrays: list[jax.Array], positions: jax.Array) -> Any:
-        options: Any = {"radius": shape.radius, "dilation": shape.dilation}
+        options: Any = {"radius": shape.radius, "dilation": shape.dilation, "backend": backend}
         attend = functools.partial(local_global_attention, **options, global_positions=positions)
         output, pull_back = jax.vjp(attend, *arrays)
         return output, pull_back(arrays[0])
@@ -116,7 +125,8 @@ def attention() -> Iterator[Row]:
                 output, expected = ours()[0], run(module)[0][:, : shape.length].numpy(force=True)
                 np.testing.assert_allclose(output, expected.reshape(output.shape), atol=1e-4)
             peers = eager_and_compiled("Hugging Face", module, run)
-            own, *others = compare(f"Attention, {dtype}, {shape}", {"longchar": ours}, peers)
+            work, limit = f"Attention, {dtype}, {shape}", matmuls_alone(shape.flops(), dtype)
+            own, *others = compare(work, {"longchar": ours}, peers, limit)
             yield from [own | {"scratch MB": counts.temp_size_in_bytes / 1e6}, *others]
 
 
@@ -142,8 +152,9 @@ def lengths() -> Iterator[Row]:
 def long_attention() -> Iterator[Row]:
     """Hugging Face has no dilation, and reads as many keys without it."""
     shape = Shape(16384, dilation=2)
-    ours = {"longchar bfloat16": our_passes(shape, "bfloat16")[0]}
+    backends = kernels_for(Job(jnp.dtype(OUR_TYPES[-1]), shape.dim, has_bias=False)) or ["xla"]
+    ours = {f"longchar, {name}": our_passes(shape, OUR_TYPES[-1], name)[0] for name in backends}
     peers = eager_and_compiled("Hugging Face", *longformer_passes(shape, PEER_TYPES[-1]))
-    yield from compare(work := f"Dilated attention, {shape}", ours, peers)
+    yield from compare(work := f"Dilated attention, {OUR_TYPES[-1]}, {shape}", ours, peers)
     if PEER_DEVICE == "cuda":  # Elsewhere it has no backward pass.
         yield from compare(work, ours, {"FlexAttention": waiting(flex_passes(shape))})

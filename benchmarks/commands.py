@@ -1,6 +1,7 @@
 """Whole commands, start-up included, each in a new process."""
 
 import functools
+import itertools
 import json
 import os
 import statistics
@@ -8,20 +9,24 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import longchar
+from benchmarks.bounds import matmuls_alone
 from benchmarks.machine import PEER_DEVICE, PEER_TYPES, PRECISIONS
+from benchmarks.peers.finetune import BATCH_SIZE
 from benchmarks.scale import measured
 from benchmarks.timing import Row, median_seconds, ratios
 from longchar.checkpoints.metrics_file import read_metrics
 from longchar.data.python_docs import python_docs
+from longchar.models.flops import training_flops
 from longchar.tasks.catalog import find_tasks
 
 T5, ROBERTA = "google-t5/t5-small", "FacebookAI/roberta-base"
 DEV_SETS = "glue/cola,glue/sst2,glue/mrpc,glue/stsb,glue/rte,glue/wnli"
-# As in the default run of three epochs.
-SCORED_EVERY = 86
+# The default run scores and saves eight times, and this is up to the first.
+FINETUNING_STEPS = 86
 _ENCODE_A_BOOK = "import longchar; longchar.load('.').encode([open('book', 'rb').read().decode()])"
 
 
@@ -36,15 +41,27 @@ def _timed(folder: str, *arguments: str) -> tuple[float, str]:
     return time.perf_counter() - start, output
 
 
-def _with_scores(work: str, results: Mapping[str, tuple[float, float]]) -> Iterator[Row]:
-    for row in ratios(work, {name: one[0] for name, one in results.items()}, ["transformers"]):
-        yield row | {"score": results[row["contender"]][1]}
+def _with_scores(
+    work: str, results: Mapping[str, tuple[float, float]], limit: Mapping[str, float]
+) -> Iterator[Row]:
+    seconds = {name: taken for name, (taken, _) in results.items()}
+    for row in ratios(work, {**seconds, **limit}, ["transformers"]):
+        yield row | {"score": results.get(row["contender"], [None])[-1]}
+
+
+def _flops_of_one_pass(source: str, texts: Sequence[str], targets: int) -> list[float]:
+    model = longchar.load(source)
+    config = model.config.model
+    return [training_flops(config, len(ids), targets) / 3 for ids in model.tokenizer.encode(texts)]
 
 
 def evaluation(data_dir: str) -> Iterator[Row]:
     """Once each. The score is the mean over the tasks of their first metric."""
     tasks = find_tasks([DEV_SETS])
     splits = [(task, task.read("validation", data_dir)) for task in tasks]
+    prompts = [[task.format(record.texts) for record in records] for task, records in splits]
+    # Most labels are one subword and EOS.
+    flops = sum(_flops_of_one_pass(T5, [*itertools.chain(*prompts)], targets=2))
 
     def ours(folder: str, precision: str) -> tuple[float, float]:
         flags = f"--model={T5}", f"--tasks={DEV_SETS}", f"--data_dir={data_dir}"
@@ -55,7 +72,6 @@ def evaluation(data_dir: str) -> Iterator[Row]:
         return seconds, statistics.fmean(results[t.name][t.metrics[0]] for t in tasks)
 
     def peer(folder: str, dtype: str) -> tuple[float, float]:
-        prompts = [[task.format(record.texts) for record in records] for task, records in splits]
         (path := Path(folder, "prompts.json")).write_text(json.dumps(prompts))
         command = "-m", "benchmarks.peers.evaluate", T5, dtype, PEER_DEVICE, str(path)
         seconds, answers = _timed(folder, *command)
@@ -71,7 +87,7 @@ def evaluation(data_dir: str) -> Iterator[Row]:
             results = {"longchar, empty cache": ours(folder, precision)}
             results["transformers"] = peer(folder, dtype)
             results["longchar, again"] = ours(folder, precision)
-        yield from _with_scores(f"eval.py, t5-small, {dtype}", results)
+        yield from _with_scores(f"eval.py, t5-small, {dtype}", results, matmuls_alone(flops, dtype))
     with tempfile.TemporaryDirectory() as folder:
         seconds, score = ours(folder, "int8")
     row = {"work": "eval.py, t5-small, int8", "contender": "longchar, empty cache"}
@@ -79,22 +95,28 @@ def evaluation(data_dir: str) -> Iterator[Row]:
 
 
 def finetuning(data_dir: str) -> Iterator[Row]:
-    """One epoch, once each, with scoring and checkpoints. The score is the last accuracy."""
+    """Once each, with scoring and a checkpoint at the end. The score is the accuracy."""
     [task] = find_tasks(["glue/mrpc"])
     splits = (task.read(split, data_dir) for split in ("train", "validation"))
     pairs = [[(record.texts, record.label) for record in records] for records in splits]
-    keys = f"init_from={ROBERTA}", f"data.tasks={task.name}", "train.epochs=1"
-    flags = [f"--config.{key}" for key in (*keys, f"eval.every={SCORED_EVERY}")]
+    keys = f"init_from={ROBERTA}", f"data.tasks={task.name}", f"train.steps={FINETUNING_STEPS}"
+    flags = [f"--config.{key}" for key in (*keys, f"eval.every={FINETUNING_STEPS}")]
     with tempfile.TemporaryDirectory() as folder:
         command = "train.py", "--config=finetune", f"--data_dir={data_dir}"
         seconds, _ = _timed(folder, *command, f"--workdir={folder}/run", *flags)
         last = read_metrics(Path(folder, "run"))[-1]
         results = {"longchar": (seconds, last[f"eval/{task.name}/accuracy"])}
         (path := Path(folder, "pairs.json")).write_text(json.dumps(pairs))
-        arguments = ROBERTA, PEER_TYPES[-1], PEER_DEVICE, str(path), str(SCORED_EVERY)
+        arguments = ROBERTA, PEER_TYPES[-1], PEER_DEVICE, str(path), str(FINETUNING_STEPS)
         seconds, accuracy = _timed(folder, "-m", "benchmarks.peers.finetune", *arguments)
         results["transformers"] = seconds, float(accuracy)
-    yield from _with_scores(f"Fine-tuning roberta-base on MRPC, {PEER_TYPES[-1]}", results)
+    train, dev = (
+        _flops_of_one_pass(ROBERTA, [" ".join(texts) for texts, _ in split], targets=0)
+        for split in pairs
+    )
+    flops = 3 * FINETUNING_STEPS * BATCH_SIZE * statistics.fmean(train) + sum(dev)
+    work = f"Fine-tuning roberta-base on MRPC, {PEER_TYPES[-1]}"
+    yield from _with_scores(work, results, matmuls_alone(flops, PEER_TYPES[-1]))
 
 
 def start_up(book: Path | None) -> Iterator[Row]:

@@ -11,9 +11,11 @@ import torch
 import transformers
 
 import longchar
+from benchmarks.bounds import matmuls_alone
 from benchmarks.machine import PEER_DEVICE, PEER_TYPES, PRECISIONS, eager_and_compiled
 from benchmarks.timing import Row, compare
 from longchar.data.python_docs import python_docs
+from longchar.models.flops import training_flops
 
 
 def encode() -> Iterator[Row]:
@@ -42,4 +44,5 @@ def encode() -> Iterator[Row]:
                 f"encode, {dtype}, {length:,} tokens",
                 {"longchar": functools.partial(model.encode, [text])},
                 eager_and_compiled("transformers", module, functools.partial(run, text=text)),
+                matmuls_alone(training_flops(model.config.model, length, 0) / 3, dtype),
             )

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import longchar
+from benchmarks.bounds import reading_alone
 from benchmarks.machine import PEER_DEVICE
 from benchmarks.texts import sentences
 from benchmarks.timing import Row, compare
@@ -69,13 +70,27 @@ def generate() -> Iterator[Row]:
                 if dtype == "float32":
                     peers["transformers"] = functools.partial(in_transformers, texts)
                 ours = {"longchar": functools.partial(endless.generate, texts, NEW_TOKENS)}
-                yield from compare(f"generate, {dtype}, batch {batch}", ours, peers)
+                limit = (
+                    reading_alone(_bytes_per_token(model, dtype), NEW_TOKENS) if batch == 1 else {}
+                )
+                yield from compare(f"generate, {dtype}, batch {batch}", ours, peers, limit)
             outputs["longchar", dtype] = model.generate(real, 64)
             outputs["CTranslate2", dtype] = translate(dtype, real, max_decoding_length=64)
     for name in "longchar", "CTranslate2":
         changed = np.not_equal(outputs[name, "float32"], outputs[name, "int8"]).sum()
         work = f"Of {len(real)} translations, changed by int8"
         yield {"work": work, "contender": name, "count": int(changed)}
+
+
+def _bytes_per_token(model: longchar.Model, dtype: str) -> int:
+    """Of the weights that a decoding step reads. The encoder's keys and values are made once."""
+    config = model.config.model
+    layer = 6 * config.heads * config.head_dim + 2 * config.mlp_width
+    return (
+        config.width
+        * (config.decoder_layers * layer + config.vocab_size)
+        * np.dtype(dtype).itemsize
+    )
 
 
 def _endless(model: longchar.Model) -> longchar.Model:

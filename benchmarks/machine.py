@@ -1,6 +1,7 @@
 """Where the contenders run, and in which precisions. PyTorch joins JAX on a GPU, if it can."""
 
 import functools
+import logging
 import os
 import platform
 import re
@@ -54,6 +55,7 @@ def eager_and_compiled(
     torch.compiler.reset()
     # The compiler fails on an assertion in Longformer. Only that function then runs eagerly.
     torch._dynamo.config.suppress_errors = True
+    logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
     modules = {name: module, f"{name}, compiled": torch.compile(module, dynamic=False)}
     return {label: waiting(functools.partial(run, one)) for label, one in modules.items()}
 

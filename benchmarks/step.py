@@ -10,7 +10,8 @@ import torch
 import transformers
 from longchar.configs.models import preset
 
-from benchmarks.machine import PEER_DEVICE, PEER_TYPES, eager_and_compiled
+from benchmarks.bounds import matmuls_alone
+from benchmarks.machine import OUR_TYPES, PEER_DEVICE, PEER_TYPES, eager_and_compiled
 from benchmarks.timing import Row, compare, median_seconds
 from longchar import vocabulary
 from longchar.batch import Batch, pack
@@ -21,6 +22,7 @@ from longchar.data.python_docs import python_docs
 from longchar.data.tokenizer import ByteTokenizer
 from longchar.mesh import make_mesh
 from longchar.models.config import ModelConfig
+from longchar.models.flops import training_flops
 from longchar.training.objectives import objective_for
 from longchar.training.step import trainer_for
 
@@ -98,6 +100,13 @@ def peer_steps(name: str, batch: Batch) -> dict[str, Callable[[], None]]:
     return eager_and_compiled(name, model, run)
 
 
+def _limit(model: ModelConfig, batch: Batch) -> dict[str, float]:
+    """Those of the layers and the logits. GBST's and the optimizer's come on top."""
+    rows, length = batch.inputs.shape
+    flops = rows * training_flops(model, length, batch.targets.shape[1])
+    return matmuls_alone(flops / jax.device_count(), OUR_TYPES[-1])
+
+
 def step() -> Iterator[Row]:
     """Compiling takes minutes, so only LongT5 and the quickest eager peer are compiled."""
     for rows, length in (8, 1024), (3, 700):
@@ -106,7 +115,9 @@ def step() -> Iterator[Row]:
         eager = median_seconds({name: both[name] for name, both in steps.items()})
         peers = steps["LongT5"] | steps[min(eager, key=eager.__getitem__)]
         ours = {"longchar": our_step(MODEL, batch)}
-        yield from compare(f"Training step, {rows} x {length:,} bytes", ours, peers)
+        yield from compare(
+            f"Training step, {rows} x {length:,} bytes", ours, peers, _limit(MODEL, batch)
+        )
 
 
 def same_work() -> Iterator[Row]:
@@ -115,7 +126,8 @@ def same_work() -> Iterator[Row]:
     model = t5.updated({"radius": (RADIUS_IN_BYTES - 1,), "activation": "relu", "gated": False})
     batch = corrupted(8, 1024)
     ours = {"longchar": our_step(model, batch, **PLAIN)}
-    yield from compare("LongT5's step, 8 x 1,024 bytes", ours, peer_steps("LongT5", batch))
+    peers = peer_steps("LongT5", batch)
+    yield from compare("LongT5's step, 8 x 1,024 bytes", ours, peers, _limit(model, batch))
 
 
 def subwords() -> Iterator[Row]:

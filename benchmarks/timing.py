@@ -31,8 +31,10 @@ def seconds_of(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def compare(work: str, ours: Contenders, peers: Contenders) -> list[Row]:
-    return ratios(work, median_seconds({**ours, **peers}), list(peers))
+def compare(
+    work: str, ours: Contenders, peers: Contenders, limit: Mapping[str, float] | None = None
+) -> list[Row]:
+    return ratios(work, {**median_seconds({**ours, **peers}), **(limit or {})}, list(peers))
 
 
 def ratios(work: str, seconds: Mapping[str, float], peers: list[str]) -> list[Row]:

@@ -1,4 +1,4 @@
-"""An epoch in PyTorch: `finetune MODEL DTYPE DEVICE PAIRS.json EVERY`. It prints its accuracy.
+"""Trains in PyTorch: `finetune MODEL DTYPE DEVICE PAIRS.json STEPS`. It prints its accuracy.
 
 It does what transformers' `Trainer` does with `group_by_length`, without that one's overhead.
 """
@@ -14,13 +14,15 @@ import transformers
 BATCH_SIZE, GROUPED_BATCHES, RATE = 16, 50, 3e-5
 
 
-def main(name: str, dtype: str, device: str, path: str, every: str) -> None:
+def main(name: str, dtype: str, device: str, path: str, steps: str) -> None:
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name).to(device)
+    splits = json.loads(Path(path).read_text())
+    names = sorted({label for _, label in splits[0]})
     train, dev = (
-        [{**tokenizer(*texts), "labels": label} for texts, label in split]
-        for split in json.loads(Path(path).read_text())
+        [{**tokenizer(*texts), "labels": names.index(label)} for texts, label in split]
+        for split in splits
     )
 
     def batches(rows: list[Any], size: int) -> list[Any]:
@@ -34,23 +36,22 @@ def main(name: str, dtype: str, device: str, path: str, every: str) -> None:
     groups = torch.randperm(len(train)).split(BATCH_SIZE * GROUPED_BATCHES)
     epoch = [batch for group in groups for batch in batches([train[i] for i in group], BATCH_SIZE)]
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
-    schedule = transformers.get_linear_schedule_with_warmup(optimizer, len(epoch) // 16, len(epoch))
-    for step, index in enumerate(torch.randperm(len(epoch)), 1):
-        model.train()
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, int(steps) // 16, int(steps))
+    model.train()
+    for index in torch.randperm(len(epoch))[: int(steps)]:
         run(epoch[index]).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        if step % int(every) == 0 or step == len(epoch):
-            model.eval()
-            with torch.no_grad():
-                right = sum(
-                    guess == row["labels"]
-                    for batch in batches(dev, 32)
-                    for guess, row in zip(run(batch).logits.argmax(-1).tolist(), batch, strict=True)
-                )
-            torch.save([model.state_dict(), optimizer.state_dict()], Path(path).with_suffix(".pt"))
+    model.eval()
+    with torch.no_grad():
+        right = sum(
+            guess == row["labels"]
+            for batch in batches(dev, 32)
+            for guess, row in zip(run(batch).logits.argmax(-1).tolist(), batch, strict=True)
+        )
+    torch.save([model.state_dict(), optimizer.state_dict()], Path(path).with_suffix(".pt"))
     print(100 * right / len(dev))
 
 
