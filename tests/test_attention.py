@@ -7,6 +7,7 @@ import pytest
 
 from longchar import global_positions_from_mask, local_global_attention
 from longchar.attention.anchored import anchored_attention
+from longchar.attention.dropout import Dropout, dense_keep_factors
 from longchar.attention.global_rows import FoldedGlobalQKV
 from longchar.attention.reference import reference_attention
 from tests.helpers import assert_trees_close
@@ -259,3 +260,11 @@ def test_dropout_drops_the_same_weights_in_both_passes(length, radius, dilation)
     neighbours = attended[..., 1:] & attended[..., :-1]
     both = (kept[..., 1:] & kept[..., :-1])[neighbours]
     assert both.mean() == pytest.approx(0.75**2, abs=0.06)
+
+
+def test_dropouts_masks_have_their_rate_and_are_independent():
+    keys = jax.random.split(jax.random.key(0))
+    first, second = (np.array(dense_keep_factors(Dropout(0.25, k), (4, 300, 500))) for k in keys)
+    np.testing.assert_allclose([(first == 0).mean(), first.mean()], [0.25, 1], atol=0.003)
+    for other in second, *(np.roll(first, 1, axis) for axis in range(3)):
+        assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.006

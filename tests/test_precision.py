@@ -12,7 +12,15 @@ from longchar.models import layers
 from longchar.models.config import ModelConfig
 from longchar.models.quantized import Quantized, quantize
 from longchar.models.transformer import Transformer, param_declarations
-from tests.helpers import SMALL_MODEL, random_params, sentences, small_run, train
+from longchar.platforms import matmul
+from tests.helpers import (
+    SMALL_MODEL,
+    assert_trees_close,
+    random_params,
+    sentences,
+    small_run,
+    train,
+)
 
 
 @pytest.mark.parametrize(
@@ -66,3 +74,31 @@ def test_a_run_loads_in_int8_and_cannot_train_in_it(pretrained, corpus, tmp_path
     assert rounded.generate(texts, 4)[0] == rounded.generate(texts[:1], 4)[0]
     with pytest.raises(UserError, match="int8 is for inference"):
         train(small_run(corpus) | {"model.precision": "int8"}, tmp_path)
+
+
+@pytest.mark.parametrize("transpose", [None, "right"])
+@pytest.mark.parametrize("shape", [(1,), (5,), (100,), (3, 1), (10, 8, 1), (2, 5)])
+def test_a_matmul_of_any_shape_is_numpys_in_both_passes(shape, transpose):
+    rng = np.random.default_rng(0)
+    left, right, d_result = (
+        rng.standard_normal(size, np.float32)
+        for size in ((*shape, 7), (*shape[:-1], 7, 90), (*shape, 90))
+    )
+    turn = (lambda x: x.mT) if transpose else (lambda x: x)
+    result, pull_back = jax.vjp(lambda a, b: matmul(a, turn(b), np.float32, transpose), left, right)
+    expected = left @ right, d_result @ right.mT, left.mT @ d_result
+    assert_trees_close((result, *pull_back(d_result)), expected, atol=1e-4)
+
+
+def test_decoding_through_transposed_kernels_changes_nothing():
+    config = ModelConfig(**SMALL_MODEL | {"block": "bert", "gated": True})
+    model = Transformer(config).bind({"params": random_params(config)})
+    batch = pack([[Example(np.arange(3, 20))], [Example(np.arange(9, 14))]], 20, 1)
+
+    def first_logits(length, transposed):
+        memory, state = model.start_decoding(batch, length)
+        assert ("prepared" in memory.layers[0].params["mlp"]["up"]) == transposed
+        return model.decode_step(memory, state, np.zeros(2, int), jax.numpy.array(0))[0]
+
+    short, long = (jax.jit(first_logits, static_argnums=(0, 1))(n, n > 4) for n in (4, 100))
+    np.testing.assert_allclose(long, short, atol=1e-5)
