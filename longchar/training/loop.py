@@ -132,8 +132,8 @@ class _Run:
         shapes = trainer.shapes.params
         loaded = flatten_dict(parent.load_into(shapes, config, mesh)) if parent else {}
         given = {path: x for path, x in loaded.items() if isinstance(x, jax.Array)}
-        for path, array in flatten_dict(self.objective.first_weights()).items():
-            given[path] = to_shape(array, flatten_dict(shapes)[path])
+        own, shape_at = flatten_dict(self.objective.first_weights()), flatten_dict(shapes)
+        given |= {path: to_shape(array, shape_at[path]) for path, array in own.items()}
         return trainer.init(config.seed, unflatten_dict(given))
 
     def advance(self, state: TrainState, start: int) -> tuple[TrainState, int]:

@@ -202,7 +202,8 @@ def _units(
     firsts = np.unique(starts)
     furthest = np.zeros_like(firsts)
     np.maximum.at(furthest, np.searchsorted(firsts, starts), ends)
-    return np.stack([firsts, np.minimum(furthest, [*firsts[1:], len(text)])], axis=1)
+    next_firsts = np.append(firsts[1:], np.int64(len(text)))
+    return np.stack([firsts, np.minimum(furthest, next_firsts)], axis=1)
 
 
 def _trimmed(spans: Sequence[Span], text: str) -> list[Span]:
