@@ -19,6 +19,8 @@ from longchar.mesh import sequence_shards, tensor_shards
 Side = Literal["left", "right"] | None
 
 _FEW_ROWS = 64
+# A CPU's int8 kernel pads the right side to this many outputs.
+_KERNEL_COLUMNS = 8
 _EQUATIONS = {
     None: "...mk,...kn->...mn",
     "left": "...km,...kn->...mn",
@@ -127,12 +129,17 @@ def matmul(
 
 def integer_matmul(left: Int8[Array, "m k"], right: Int8[Array, "n k"]) -> Int[Array, "m n"]:
     """`left @ right.T`."""
-    if not on_cpu() or len(left) > _FEW_ROWS:
+    if not on_cpu() or (rows := len(left)) > _FEW_ROWS:
         return jnp.einsum("mk,nk->mn", left, right, preferred_element_type=jnp.int32)
-    # As in `prefers_rows`, the small side goes to the right. XLA widens a matmul with one row.
-    rows = jnp.pad(left, ((0, int(len(left) == 1)), (0, 0)))
-    result = jax.lax.dot_general(right, rows, (((1,), (1,)), ((), ())), None, jnp.int32)
-    return jax.lax.optimization_barrier(result).T[: len(left)]
+
+    def product(a: Array, b: Array) -> Array:
+        result = jax.lax.dot_general(a, b, (((1,), (1,)), ((), ())), None, jnp.int32)
+        return jax.lax.optimization_barrier(result)
+
+    if rows >= _KERNEL_COLUMNS:  # As in `prefers_rows`, the small side goes to the right.
+        return product(right, left).T
+    # XLA widens a matmul with one row.
+    return product(jnp.pad(left, ((0, int(rows == 1)), (0, 0))), right)[:rows]
 
 
 def _einsum(left: Array, right: Array, dtype: Any, transpose: Side) -> Float[Array, "... m n"]:
