@@ -59,6 +59,27 @@ def test_decoding_pads_after_the_end_and_skips_empty_rows():
     assert ids.tolist() == [[2, 1, 0, 0, 0], [0] * 5]
 
 
+@pytest.mark.parametrize(
+    "changes", [{}, {"qk_norm": False, "cross_radius": 0, "head_dim": 48}], ids=["keys", "folded"]
+)
+def test_the_last_rows_write_the_same_without_those_that_have_ended(changes, monkeypatch):
+    config, rng = CONFIG.updated({"block": "bert", **changes}), np.random.default_rng(0)
+    examples = [Example(rng.integers(2, 8, length)) for length in rng.integers(1, 30, 30)]
+    params = random_params(config)
+    params["logits"]["bias"] = jnp.where(jnp.arange(config.vocab_size) < 8, 0.0, -1e4)
+    runner = Runner(config, params, make_mesh())  # With so few ids, a sample soon ends.
+
+    def written(many_rows):
+        monkeypatch.setattr(programs, "_MANY_ROWS", many_rows)
+        _compiled.cache_clear()
+        return runner.map(programs.generate, examples, programs.DecodeOptions(24, temperature=3.0))
+
+    expected = np.array(written(many_rows=1000))
+    ends = np.sort((np.cumsum(expected == 1, axis=1) == 0).sum(1))
+    assert ends[-9] + 3 < ends[-1]
+    np.testing.assert_array_equal(written(many_rows=1), expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"beams": 3}, {"temperature": 1.0, "seed": 5}])
 def test_a_prompt_gives_the_same_text_beside_a_much_longer_one(model, options):

@@ -34,7 +34,7 @@ def test_only_training_takes_a_cpus_bfloat16(given, has_bfloat16, training, monk
     assert layers.precision_of(config) == ("float32", "float32")
 
 
-@pytest.mark.parametrize("rows", [1, 5, 100])
+@pytest.mark.parametrize("rows", [1, 5, 20, 100])
 def test_an_int8_product_is_numpys_and_depends_on_its_own_row_alone(rows):
     rng = np.random.default_rng(rows)
     kernel = rng.standard_normal((64, 48), np.float32) * rng.lognormal(0, 2, 48).astype("f")

@@ -45,7 +45,6 @@ class BaseModel:
                 model, max((len(e.inputs) for e in examples), default=0) + search.max_length - 1
             )
         search.check()
-        # Not packed, since every step reads the unpacked texts, and like ones end together.
         rows = self.runner.map(
             programs.generate,
             examples,
@@ -53,6 +52,8 @@ class BaseModel:
             seed=seed,
             copies=search.beams,
             decoded=search.max_length,
+            # Or the keys and values of each text's padding would be made, and read at every step.
+            packs=model.folds_cross_attention(search.max_length),
         )
         if model.is_causal:
             pairs = zip(rows, examples, strict=True)

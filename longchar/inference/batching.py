@@ -95,10 +95,12 @@ class Batcher:
         parts = max(len(rows) / max(self._tokens // length, 1), len(sizes) / room)
         if parts > len(rows) or packer.cost(len(rows), length) > _BUCKETS_WASTE * alone:
             return []
+        # Rows that rounding adds are paid for anyway, so they are filled.
+        count = _rounded(math.ceil(len(rows) / round_up(math.ceil(parts), devices)))
+        parts = round_up(math.ceil(len(rows) / count), devices)
         # Dealing the rows out in turn gives each device about as many texts.
-        parts = round_up(math.ceil(parts), devices)
         dealt = [[*itertools.chain(*rows[part::parts])] for part in range(parts)]
-        count, most = _rounded(-(-len(rows) // parts)), _rounded(max(map(len, dealt)))
+        most = _rounded(max(map(len, dealt)))
         table = np.array([part + [-1] * (most - len(part)) for part in dealt], np.int32)
         return [
             self._shaped(examples, indices, longest, targets)._replace(shared=(count, length))

@@ -1,7 +1,6 @@
 """The compiled programs of inference. Each maps a batch of one text a row to results by row."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +10,15 @@ from jaxtyping import Array, Float, Int
 
 from longchar.batch import Batch, Example, pack
 from longchar.errors import UserError
+from longchar.mesh import active_mesh
 from longchar.models import decoding
 from longchar.models.decoding_rules import Rules
 from longchar.models.front_ends.chunks import cut
 from longchar.models.losses import target_losses
-from longchar.models.transformer import Transformer
+from longchar.models.transformer import DecoderMemory, DecoderState, Transformer
+from longchar.platforms import on_cpu
+
+_MANY_ROWS = 24
 
 
 class DecodeOptions(NamedTuple):
@@ -128,19 +131,29 @@ def choice_scores(
     return -target_losses(bound.decode(pairs, encoded), pairs).sum(1).reshape(len(keys), -1)
 
 
-def start_decoding(
-    bound: Transformer, batch: Batch, length: int, copies: int = 1
-) -> tuple[Callable[..., Any], Any]:
-    """The step function for a decoding loop, and its first state."""
-    memory, state = bound.start_decoding(batch, length, copies)
-    module, variables = bound.unbind()
+class Decoder(NamedTuple):
+    """The step function of a decoding loop."""
 
-    def step(state: Any, previous: Array, position: Array, anchors: Array | None = None) -> Any:
+    bound: Transformer
+    memory: DecoderMemory
+
+    def __call__(
+        self, state: Any, previous: Array, position: Array, anchors: Array | None = None
+    ) -> Any:
+        module, variables = self.bound.unbind()
         return module.apply(
-            variables, memory, state, previous, position, anchors, method="decode_step"
+            variables, self.memory, state, previous, position, anchors, method="decode_step"
         )
 
-    return step, state
+    def of_rows(self, rows: Int[Array, "kept"]) -> "Decoder":
+        return self._replace(memory=self.memory.of_rows(rows))
+
+
+def start_decoding(
+    bound: Transformer, batch: Batch, length: int, copies: int = 1
+) -> tuple[Decoder, DecoderState]:
+    memory, state = bound.start_decoding(batch, length, copies)
+    return Decoder(bound, memory), state
 
 
 def generate(
@@ -173,4 +186,10 @@ def generate(
         prompts = jnp.where(batch.inputs == eos, 0, batch.inputs)
         choose = decoding.prompted(prompts, choose)
         restrict = functools.partial(rules.applied, prompted=(prompts != 0).sum(1, keepdims=True))
-    return decoding.decode(step, state, active, length, eos, choose, restrict)
+    narrow = step.of_rows if _is_bound_by_arithmetic(len(active)) else None
+    return decoding.decode(step, state, active, length, eos, choose, restrict, narrow)
+
+
+def _is_bound_by_arithmetic(rows: int) -> bool:
+    """Otherwise a step takes as long as reading the weights, and dropping rows gains nothing."""
+    return on_cpu() and rows >= _MANY_ROWS and not active_mesh()

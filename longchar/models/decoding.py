@@ -1,6 +1,7 @@
 """Decoding loops. They take a step function and know no model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,12 @@ Choose = Callable[[Float[Array, "batch vocab"], Array], Int[Array, "batch"]]
 # (scores, ids so far, position) -> scores, with -inf for what must not come next.
 Restrict = Callable[[Float[Array, "rows vocab"], Int[Array, "rows length"], Array], Array]
 
+# The step function for only these rows.
+Narrow = Callable[[Int[Array, "kept"]], Step]
+
 _NEVER = -1e9
+# One row in this many is kept for a narrower loop. Each loop is another compilation.
+_NARROWING = 4
 
 
 def _unrestricted(scores: Array, ids: Array, position: Array) -> Array:
@@ -70,26 +76,51 @@ def decode(
     eos: int,
     choose: Choose,
     restrict: Restrict = _unrestricted,
+    narrow: Narrow | None = None,
 ) -> Int[Array, "batch length"]:
-    """One sequence per active row, padded with zeros after EOS. Stops when all have ended."""
+    """One sequence per active row, padded with zeros after EOS. Stops when all have ended.
 
-    def extend(loop: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
+    With `narrow`, the last rows to end go on without the others.
+    """
+    batch = len(active)
+
+    def extend(step: Step, loop: tuple[Array, Array, Array, Any]) -> Any:
         position, active, ids, state = loop
         logits, state = step(state, ids[:, position], position)
         chosen = jnp.where(active, choose(restrict(logits, ids, position), position), 0)
         return position + 1, active & (chosen != eos), ids.at[:, position + 1].set(chosen), state
 
-    start = jnp.array(0), active, jnp.zeros((len(active), length + 1), jnp.int32), state
-    _, _, ids, _ = _until_ended(extend, start, length)
+    loop = jnp.array(0), active, jnp.zeros((batch, length + 1), jnp.int32), state
+    if narrow and (few := batch // _NARROWING):
+        position, active, ids, state = _until_ended(partial(extend, step), loop, length, few)
+        [kept] = jnp.nonzero(active, size=few)
+        step = _at_full_width(narrow(kept), kept, place=(jnp.cumsum(active) - 1).clip(0))
+        loop = position, active, ids, take_rows(state, kept, batch)
+    _, _, ids, _ = _until_ended(partial(extend, step), loop, length)
     return ids[:, 1:]
 
 
-def _until_ended(extend: Callable[[Any], Any], start: Any, length: int) -> Any:
+def _at_full_width(step: Step, kept: Int[Array, "kept"], place: Int[Array, "batch"]) -> Step:
+    """Rules and samplers know a row by its number. One that has ended gets another's logits."""
+
+    def widened(state: Any, previous: Int[Array, "batch"], position: Array) -> tuple[Array, Any]:
+        logits, state = step(state, previous[kept], position)
+        return logits[place], state
+
+    return widened
+
+
+def take_rows(state: Any, rows: Int[Array, "kept"], count: int) -> Any:
+    """Of a state with `count` rows. A leaf's first axis may hold several entries for each."""
+    return jax.tree.map(lambda x: x.reshape(count, -1)[rows].reshape(-1, *x.shape[1:]), state)
+
+
+def _until_ended(extend: Callable[[Any], Any], start: Any, length: int, left: int = 0) -> Any:
     """A loop's state leads with its position, and with which rows are still active."""
 
     def goes_on(loop: Any) -> Array:
         position, active, *_ = loop
-        return (position < length) & active.any()
+        return (position < length) & (active.sum() > left)
 
     return jax.lax.while_loop(goes_on, extend, start)
 
@@ -147,7 +178,7 @@ def beam_search(
         active &= penalized(open_beams.scores[:, 0], best_size) > ended.scores[:, -1]
         if early_stopping is True:
             active &= ended.scores[:, -1] == _NEVER
-        state = jax.tree.map(lambda x: x.reshape(rows.size, -1)[rows].reshape(x.shape), state)
+        state = take_rows(state, rows.ravel(), rows.size)
         return position + 1, active, open_beams, ended, state
 
     none = _Beams(

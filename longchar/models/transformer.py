@@ -39,6 +39,11 @@ class DecoderMemory(NamedTuple):
     encoded: Encoded | None
     layers: list[LayerMemory]
 
+    def of_rows(self, rows: Int[Array, "kept"]) -> "DecoderMemory":
+        taken: Any = functools.partial(jax.tree.map, lambda x: x[rows])
+        layers = [layer._replace(encoded=taken(layer.encoded)) for layer in self.layers]
+        return DecoderMemory(taken(self.encoded), layers)
+
 
 class DecoderState(NamedTuple):
     """What each decoding step updates. Every leaf goes row by row, so beams can reorder it."""
@@ -152,7 +157,8 @@ class Transformer(nn.Module):
             [Cache(empty, empty)] * len(stack.windows), jnp.zeros((rows, LONGEST_NGRAM), jnp.int32)
         )
         transposes = length > _FEW_STEPS and prefers_rows(rows, operand_type(empty))
-        return DecoderMemory(encoded, stack.memories(encoded, transposes)), state
+        projected = None if config.folds_cross_attention(length) else encoded
+        return DecoderMemory(encoded, stack.memories(projected, transposes)), state
 
     @at_model_precision
     def decode_step(
