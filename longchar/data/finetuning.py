@@ -18,12 +18,15 @@ from longchar.mesh import SEQUENCE, local_rows, row_shards
 from longchar.models.capacity import padded_ids, with_global_slots
 from longchar.models.config import ModelConfig
 from longchar.models.front_ends import finds_borders
-from longchar.models.packing import LONGEST_ROW, SHORTEST_ROW, Packer, groups_of
+from longchar.models.packing import LONGEST_ROW, ROW_MULTIPLE, SHORTEST_ROW, Packer, groups_of
+from longchar.platforms import on_cpu
 
 GROUPED_BATCHES = 32
 _SHORTEST_LATENTS = 16
 _SHORTEST_TARGET = 16
 _TARGET_MULTIPLE = 4
+# Rows that fit tightly overflow now and then, and that compilation repays itself only on a CPU.
+_TIGHT_ROW_MULTIPLE = 16
 # From this width on, padding costs more than compiling further shapes.
 _WIDE = 512
 # The shapes for short texts are fitted to this many of the first steps.
@@ -115,7 +118,8 @@ def _short_shapes(
     def shape(padded: np.ndarray, batches: Sequence[Sequence[Example]]) -> _Shape:
         length, targets = padded.tolist()
         sizes = [{at: texts[at].size for at in part} for texts in batches for part in parts]
-        shared = packer.best_shape([*sizes, {0: length}])
+        multiple = _TIGHT_ROW_MULTIPLE if on_cpu() else ROW_MULTIPLE
+        shared = packer.best_shape([*sizes, {0: length}], multiple)
         saves = packer.cost(*shared) < packer.cost(len(parts[0]), length)
         return _Shape(length, targets, shared if saves else None)
 

@@ -23,6 +23,7 @@ from longchar.models.front_ends import alignment, finds_borders, front_end_of, m
 
 # In latents. Attention covers a whole row, so a longer one would cost more than it saves.
 SHORTEST_ROW, LONGEST_ROW = 128, 512
+ROW_MULTIPLE = 64
 # A row has a global slot for each of its texts, and so holds at most one text in this many latents.
 _LATENTS_PER_SLOT = 8
 
@@ -65,10 +66,15 @@ class Packer:
         """In positions without attention, which matches the dense layers at three widths."""
         return rows * length * (1 + length / self.unit / (3 * self.config.width))
 
-    def best_shape(self, groups: Sequence[Mapping[int, int]]) -> tuple[int, int]:
-        """The cheapest number and length of rows that hold any one of the groups."""
+    def best_shape(
+        self, groups: Sequence[Mapping[int, int]], multiple: int = ROW_MULTIPLE
+    ) -> tuple[int, int]:
+        """The cheapest number and length of rows that hold any one of the groups.
+
+        The length is a `multiple` of latents. A coarse one lets like groups share a compilation.
+        """
         longest = max(size for sizes in groups for size in sizes.values())
-        step = SHORTEST_ROW * self.unit // 2
+        step = multiple * self.unit
         lengths = range(max(round_up(longest, step), step), LONGEST_ROW * self.unit + 1, step)
         shapes = [(max(len(self.fill(sizes, n)) for sizes in groups), n) for n in lengths]
         return min(shapes, key=lambda shape: self.cost(*shape))
