@@ -74,6 +74,14 @@ def generate() -> Iterator[Row]:
                     reading_alone(_bytes_per_token(model, dtype), NEW_TOKENS) if batch == 1 else {}
                 )
                 yield from compare(f"generate, {dtype}, batch {batch}", ours, peers, limit)
+            peers = {
+                f"CTranslate2 {dtype}, in batches of {size}": functools.partial(
+                    translate, dtype, real, max_batch_size=size
+                )
+                for size in (64, len(real))
+            }
+            ours = {"longchar": functools.partial(model.generate, real)}
+            yield from compare(f"generate, {dtype}, {len(real)} sentences", ours, peers)
             outputs["longchar", dtype] = model.generate(real, 64)
             outputs["CTranslate2", dtype] = translate(dtype, real, max_decoding_length=64)
     for name in "longchar", "CTranslate2":

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from longchar.attention.cached import cached_attention
 from longchar.batch import Example
 from longchar.config import RunConfig
 from longchar.data.tokenizer import ByteTokenizer
@@ -51,6 +52,22 @@ def test_sampling_follows_the_tempered_top_k_distribution():
     np.testing.assert_allclose(
         np.bincount(ids[:, 0]) / 4000, np.array([0, 4, 9, 16]) / 29, atol=0.02
     )
+
+
+@pytest.mark.parametrize(("radius", "dilation"), [(None, (1, 1)), (100, (1, 3))])
+def test_every_step_reads_its_whole_window_of_the_cache(radius, dilation):
+    query, key, value = np.random.default_rng(0).standard_normal((3, 4, 2, 320, 8), np.float32)
+    back, stride = np.arange(320)[:, None] - np.arange(320), np.array(dilation)[:, None, None]
+    is_seen = (back >= 0) & (back % stride == 0) & (back <= (radius or 320) * stride)
+    expected = jax.nn.softmax(np.where(is_seen, query @ key.mT, -np.inf)) @ value
+
+    def at(step):
+        cache = key.reshape(8, 320, 8), value.reshape(8, 320, 8)
+        own = jnp.asarray(query)[:, :, step, None]
+        return cached_attention(own, *cache, step, radius, dilation, None)[:, :, 0]
+
+    actual = jax.lax.map(at, jnp.arange(320))
+    np.testing.assert_allclose(np.moveaxis(actual, 0, 2), expected, atol=1e-5)
 
 
 def test_decoding_pads_after_the_end_and_skips_empty_rows():

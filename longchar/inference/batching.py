@@ -123,8 +123,8 @@ class Batcher:
             # Shorter examples fill the last batch, whose rows are paid for anyway.
             taken, left = np.split(left, [round_up(count, size)])
             shaped = self._shaped(examples, taken, length, targets)
-            # Neighbours in the caller's order tend to finish decoding together.
-            for part in in_batches(np.sort(taken), size):
+            # Texts of one length tend to finish decoding together, and so do one task's labels.
+            for part in in_batches(taken if self.decoded > _SHORT_OUTPUT else np.sort(taken), size):
                 yield shaped._replace(indices=part)
 
     def _shaped(

@@ -1,5 +1,6 @@
 """The compiled programs of inference. Each maps a batch of one text a row to results by row."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -131,7 +132,8 @@ def choice_scores(
     return -target_losses(bound.decode(pairs, encoded), pairs).sum(1).reshape(len(keys), -1)
 
 
-class Decoder(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Decoder:
     """The step function of a decoding loop."""
 
     bound: Transformer
@@ -146,7 +148,7 @@ class Decoder(NamedTuple):
         )
 
     def of_rows(self, rows: Int[Array, "kept"]) -> "Decoder":
-        return self._replace(memory=self.memory.of_rows(rows))
+        return Decoder(self.bound, self.memory.of_rows(rows))
 
 
 def start_decoding(

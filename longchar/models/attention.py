@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from longchar.attention.anchored import anchored_attention
-from longchar.attention.dense import MASKED, bias_at, dense_attention, same_segment
+from longchar.attention.cached import cached_attention
+from longchar.attention.dense import dense_attention, same_segment
 from longchar.attention.dropout import Dropout, dense_keep_factors
 from longchar.attention.global_rows import FoldedGlobalQKV, global_rows
 from longchar.attention.pattern import local_global_attention
@@ -80,7 +80,7 @@ class Projections(nn.Module):
 
     def attend_to(
         self,
-        memory: KeysValues,
+        memory: KeysValues | Cache,
         query: Float[Array, "batch length heads dim"],
         *pattern: Any,
         attention: Callable[..., Array] = dense_attention,
@@ -164,18 +164,8 @@ class SelfAttention(Projections):
         new = (jax.lax.collapse(array[:, 0], 0, 2) for array in (key, value))
         put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=context.step, axis=1)
         cache = Cache(*map(put, cache, new))
-        # Only the window is read, so that a step's cost does not grow with the output.
-        length, dilation = cache.key.shape[1], np.array(self.window.dilation)[:, None, None]
-        radius = length if self.window.radius is None else self.window.radius
-        span = min(length, radius * dilation.max() + 1)
-        first = (context.step + 1 - span).clip(0)
-        window = (jax.lax.dynamic_slice_in_dim(array, first, span, 1) for array in cache)
-        seen = KeysValues(*(x.reshape(len(query), -1, *x.shape[1:]) for x in window))
-        offsets = first - context.step + jnp.arange(span)[None, None]
-        bias = jnp.where((offsets % dilation == 0) & (offsets >= -radius * dilation), 0, MASKED)
-        if context.relative_bias is not None:
-            bias += bias_at(context.relative_bias, offsets)
-        return self.attend_to(seen, query, offsets <= 0, bias), cache
+        pattern = context.step, self.window.radius, self.window.dilation, context.relative_bias
+        return self.attend_to(cache, query, *pattern, attention=cached_attention), cache
 
 
 class CrossAttention(Projections):
