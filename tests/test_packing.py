@@ -70,6 +70,18 @@ def test_inference_packs_many_texts_into_one_shape_and_gives_the_same():
         np.testing.assert_allclose(packed, plain, atol=1e-4)
 
 
+def test_calls_with_a_few_texts_are_packed_into_few_shapes():
+    batcher, rng = Batcher(SMALL.updated(KINDS["t5"]), make_mesh(), 10**8), np.random.default_rng(0)
+    shapes = set()
+    for _ in range(50):
+        texts = texts_of(rng.gamma(4, 5, 64).astype(int) + 1)
+        batches = [*batcher.batches(texts, packs=True)]
+        shapes |= {(len(batch.indices), *batch[1:]) for batch in batches}
+        assert np.prod(batches[0].shared) < 1.4 * sum(text.size for text in texts)
+    assert len(shapes) <= 8
+    assert not next(batcher.batches(texts[:2], packs=True)).shared
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_every_text_is_in_one_batch_and_fits_its_rows(seed):
     rng = np.random.default_rng(seed)

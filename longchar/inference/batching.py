@@ -1,9 +1,10 @@
 """Which texts go in which batch, and in what shape. Padding costs time, and so does each shape."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ TOKENS_PER_DEVICE = 8192
 # A compilation takes about as long as this many weights applied to one token.
 _COMPILATION_COST = 1e12
 _COMPILATION_COST_ON_ACCELERATOR = 1e15
+# A few texts are packed if so many such calls would repay one more compilation.
+_CALLS = 200
 # Up to here, an accelerator pads to a power of two.
 _COARSE_LENGTHS = 16384
 # For longer outputs the decoder is most of the work.
@@ -57,7 +60,7 @@ class Batcher:
     decoded: int = 0
 
     def batches(self, examples: Sequence[Example], packs: bool = False) -> Iterator[Shaped]:
-        """With `packs`, short texts share rows wherever they would fill more than one batch."""
+        """With `packs`, short texts share rows wherever that saves enough."""
         left = {index: example.size for index, example in enumerate(examples)}
         targets = max((len(example.targets) for example in examples), default=0)
         packs &= self.decoded + targets <= _SHORT_OUTPUT and self.mesh.shape[SEQUENCE] == 1
@@ -85,8 +88,11 @@ class Batcher:
     ) -> list[Shaped]:
         """No batches, if these texts are better off with a row each."""
         packer, devices = Packer(self.config), row_shards(self.mesh)
-        if sum(sizes.values()) <= devices * self.tokens_per_device:
+        are_few = sum(sizes.values()) <= devices * self.tokens_per_device
+        if are_few and not self._are_mostly_padding(sizes.values()):
             return []
+        # Calls with few texts come again and again, and coarser shapes are compiled less often.
+        rounded = functools.partial(_rounded, steps=4 if are_few else 8)
         _, length = packer.best_shape([sizes])
         rows, longest = packer.fill(sizes, length), _padded(max(sizes.values()))
         alone = sum(packer.cost(1, _padded(size)) for size in sizes.values())
@@ -96,16 +102,21 @@ class Batcher:
         if parts > len(rows) or packer.cost(len(rows), length) > _BUCKETS_WASTE * alone:
             return []
         # Rows that rounding adds are paid for anyway, so they are filled.
-        count = _rounded(math.ceil(len(rows) / round_up(math.ceil(parts), devices)))
+        count = rounded(math.ceil(len(rows) / round_up(math.ceil(parts), devices)))
         parts = round_up(math.ceil(len(rows) / count), devices)
         # Dealing the rows out in turn gives each device about as many texts.
         dealt = [[*itertools.chain(*rows[part::parts])] for part in range(parts)]
-        most = _rounded(max(map(len, dealt)))
+        most = rounded(max(map(len, dealt)))
         table = np.array([part + [-1] * (most - len(part)) for part in dealt], np.int32)
         return [
             self._shaped(examples, indices, longest, targets)._replace(shared=(count, length))
             for indices in table.reshape(-1, devices * most)
         ]
+
+    def _are_mostly_padding(self, sizes: Collection[int]) -> bool:
+        """With a row each, and so much of it that a CPU would notice."""
+        beyond_half = len(sizes) * _padded(max(sizes, default=0)) - 2 * sum(sizes)
+        return on_cpu() and beyond_half * self.weights > _COMPILATION_COST / _CALLS
 
     def _row_tokens(self, length: int, targets: int) -> int:
         # A decoded position holds less memory, and each step reads all the weights again.
@@ -168,6 +179,7 @@ def _padded(length: int, smallest: int = 32) -> int:
     return max(smallest, 1 << max(length - 1, 0).bit_length())
 
 
-def _rounded(count: int) -> int:
-    """Up by an eighth at most, so that like sets of texts get the same shape."""
-    return round_up(count, 1 << max(count.bit_length() - 4, 0)) if on_cpu() else _padded(count, 1)
+def _rounded(count: int, steps: int) -> int:
+    """Up to one of `steps` between powers of two, so that like sets of texts get the same shape."""
+    step = max((1 << count.bit_length()) // (2 * steps), 1)
+    return round_up(count, step) if on_cpu() else _padded(count, 1)
