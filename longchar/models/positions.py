@@ -11,13 +11,13 @@ from longchar.platforms import computed_once
 RELATIVE_BUCKETS = 32
 RELATIVE_REACH = 128
 
-Rotation = tuple[Float[Array, "length 1 half"], Float[Array, "length 1 half"]]
+Rotation = tuple[Float[Array, "*positions 1 half"], Float[Array, "*positions 1 half"]]
 
 
-def rotation_at(positions: Int[Array, "length"], head_dim: int) -> Rotation:
+def rotation_at(positions: Int[Array, "*positions"], head_dim: int) -> Rotation:
     frequencies = 10_000.0 ** -(np.arange(0, head_dim, 2) / head_dim)
     # Whole turns are removed in float64: at a million positions, float32 angles are mostly error.
-    coarse, fine = jnp.divmod(positions[:, None, None], 1024)
+    coarse, fine = jnp.divmod(positions[..., None, None], 1024)
     angles = coarse * (1024 * frequencies % (2 * np.pi)) + fine * frequencies
     return computed_once(jnp.cos(angles)), computed_once(jnp.sin(angles))
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from longchar.attention.pattern import usable_slots
 from longchar.mesh import sequence_shards
 from longchar.models.attention import Context
+from longchar.models.positions import rotation_at
 
 Hidden = Float[Array, "batch length width"]
 
@@ -62,7 +63,8 @@ def in_stretches(
     in_front = None if given is None else jnp.tile(jnp.arange(slots), (batch, 1))
 
     def run(at: Int[Array, "batch n"], segments: Array, whole: Any = None) -> Hidden:
-        rotation = context.rotation and jax.tree.map(lambda part: part[at], context.rotation)
+        # Made afresh, so that the whole book's is never made.
+        rotation = context.rotation and rotation_at(at, 2 * context.rotation[0].shape[-1])
         own = context._replace(
             segments=segments, global_positions=in_front, rotation=rotation, whole=whole
         )
