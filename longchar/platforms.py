@@ -19,8 +19,8 @@ from longchar.mesh import sequence_shards, tensor_shards
 Side = Literal["left", "right"] | None
 
 _FEW_ROWS = 64
-# A CPU's int8 kernel pads the right side to this many outputs.
-_KERNEL_COLUMNS = 8
+# On the right side of an int8 matmul, a CPU takes as long for fewer rows as for this many.
+_NARROWEST_RIGHT = 8
 _EQUATIONS = {
     None: "...mk,...kn->...mn",
     "left": "...km,...kn->...mn",
@@ -136,7 +136,7 @@ def integer_matmul(left: Int8[Array, "m k"], right: Int8[Array, "n k"]) -> Int[A
         result = jax.lax.dot_general(a, b, (((1,), (1,)), ((), ())), None, jnp.int32)
         return jax.lax.optimization_barrier(result)
 
-    if rows >= _KERNEL_COLUMNS:  # As in `prefers_rows`, the small side goes to the right.
+    if rows >= _NARROWEST_RIGHT:  # As in `prefers_rows`, the small side goes to the right.
         return product(right, left).T
     # XLA widens a matmul with one row.
     return product(jnp.pad(left, ((0, int(rows == 1)), (0, 0))), right)[:rows]
