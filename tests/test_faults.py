@@ -98,7 +98,9 @@ def test_sigterm_saves_and_the_run_goes_on_elsewhere(pretrained, corpus, tmp_pat
 def test_ctrl_c_stops_a_command_at_any_moment(corpus, tmp_path):
     flags = train_flags(small_run(corpus) | {"train.steps": 10**6}, tmp_path)
     # It says when the command has begun, since until then the signal is Python's own affair.
-    script = "import longchar.cli.main as m; run = m._run\n"
+    script = "import signal, longchar.cli.main as m; run = m._run\n"
+    # A shell's background jobs are born deaf to it.
+    script += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     script += "m._run = lambda flags: print(flush=True) or run(flags); m.main()"
     for delay in 0, 0.3, 0.8, 1.5, 2.5, None:
         process = start_python("-c", script, "train", *flags)
