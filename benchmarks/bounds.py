@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from benchmarks.machine import ON_CPU
 from benchmarks.timing import seconds_of
-from longchar.platforms import forward_matmul
+from longchar.platforms import forward_matmul, integer_matmul
 
 _SIDE = 2048 if ON_CPU else 8192
 _TRIALS = 10
@@ -15,8 +15,9 @@ _TRIALS = 10
 
 def matmuls_alone(flops: float, dtype: str) -> dict[str, float]:
     """At the rate of one large matmul, with nothing wasted on padding or masked pairs."""
-    matrix = jax.random.normal(jax.random.key(0), (_SIDE, _SIDE), dtype)
-    square = functools.partial(jax.jit(lambda x: forward_matmul(x, x, x.dtype)), matrix)
+    matrix = jax.random.normal(jax.random.key(0), (_SIDE, _SIDE)).astype(dtype)
+    matmul = integer_matmul if dtype == "int8" else functools.partial(forward_matmul, dtype=dtype)
+    square = functools.partial(jax.jit(matmul), matrix, matrix)
     best = min(seconds_of(square) for _ in range(_TRIALS))
     return {"limit: the matmuls alone": best * flops / (2 * _SIDE**3)}
 

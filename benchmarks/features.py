@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.commands import python
+from benchmarks.scale import plain_environment
 from benchmarks.texts import sentences
 from benchmarks.timing import Row, seconds_of
 
@@ -25,7 +26,7 @@ def features(byteified: Path | None) -> Iterator[Row]:
     """Nothing is compiled beforehand. The library runs with the allocator's own settings."""
     jobs = [(TAGGER, "predict", ".jsonl", 1000), (EMBEDDER, "embed", ".npy", 5000)]
     jobs += [(str(byteified), "embed", ".npy", 5000)] if byteified else []
-    plain = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    plain = plain_environment()
 
     def command(*arguments: str) -> float:
         with tempfile.TemporaryDirectory() as cache:

@@ -15,11 +15,12 @@ import torch
 import transformers
 
 import longchar
-from benchmarks.bounds import reading_alone
+from benchmarks.bounds import matmuls_alone, reading_alone
 from benchmarks.machine import PEER_DEVICE
 from benchmarks.texts import sentences
 from benchmarks.timing import Row, compare
 from longchar.data.python_docs import python_docs
+from longchar.models.flops import training_flops
 
 T5 = "google-t5/t5-small"
 PROMPT = "translate English to German: "
@@ -70,9 +71,10 @@ def generate() -> Iterator[Row]:
                 if dtype == "float32":
                     peers["transformers"] = functools.partial(in_transformers, texts)
                 ours = {"longchar": functools.partial(endless.generate, texts, NEW_TOKENS)}
-                limit = (
-                    reading_alone(_bytes_per_token(model, dtype), NEW_TOKENS) if batch == 1 else {}
-                )
+                if batch == 1:
+                    limit = reading_alone(_bytes_per_token(model, dtype), NEW_TOKENS)
+                else:
+                    limit = matmuls_alone(_flops(model, texts, [NEW_TOKENS] * batch), dtype)
                 yield from compare(f"generate, {dtype}, batch {batch}", ours, peers, limit)
             peers = {
                 f"CTranslate2 {dtype}, in batches of {size}": functools.partial(
@@ -81,13 +83,20 @@ def generate() -> Iterator[Row]:
                 for size in (64, len(real))
             }
             ours = {"longchar": functools.partial(model.generate, real)}
-            yield from compare(f"generate, {dtype}, {len(real)} sentences", ours, peers)
-            outputs["longchar", dtype] = model.generate(real, 64)
+            outputs["longchar", dtype] = written = model.generate(real, 64)
+            lengths = [*map(len, model.tokenizer.encode(written))]
+            limit = matmuls_alone(_flops(model, real, lengths), dtype)
+            yield from compare(f"generate, {dtype}, {len(real)} sentences", ours, peers, limit)
             outputs["CTranslate2", dtype] = translate(dtype, real, max_decoding_length=64)
     for name in "longchar", "CTranslate2":
         changed = np.not_equal(outputs[name, "float32"], outputs[name, "int8"]).sum()
         work = f"Of {len(real)} translations, changed by int8"
         yield {"work": work, "contender": name, "count": int(changed)}
+
+
+def _flops(model: longchar.Model, texts: list[str], outputs: list[int]) -> float:
+    pairs = zip(map(len, model.tokenizer.encode(texts)), outputs, strict=True)
+    return sum(training_flops(model.config.model, *lengths) for lengths in pairs) / 3
 
 
 def _bytes_per_token(model: longchar.Model, dtype: str) -> int:

@@ -24,10 +24,16 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 """
 
 
+def plain_environment() -> dict[str, str]:
+    """Without the allocator's settings, which the command makes and the library does not."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+
+
 def measured(*arguments: str, folder: str) -> Row:
     """Runs Python in `folder`, which is also its cache."""
     start, command = time.perf_counter(), [sys.executable, "-c", _PEAK_OF_A_CHILD, *arguments]
-    peak = subprocess.check_output(command, cwd=folder, env=os.environ | {"LONGCHAR_CACHE": folder})
+    environment = plain_environment() | {"LONGCHAR_CACHE": folder}
+    peak = subprocess.check_output(command, cwd=folder, env=environment)
     return {"seconds": time.perf_counter() - start, "peak MB": int(peak) / 1e6}
 
 
