@@ -92,6 +92,7 @@ def test_a_kernel_never_sees_the_future(kernel):
     assert (before[:, 299] != after[:, 299]).any()
 
 
+@pytest.mark.slow
 def test_a_sound_kernel_passes_the_check_before_training(kernel):
     changes = {"precision": "bfloat16", "head_dim": head_dim(kernel), "attention": kernel}
     config = ModelConfig(**SMALL_MODEL | changes, decoder_radius=(8,))

@@ -71,6 +71,7 @@ def test_equals_the_literal_version(length, options):
     jax.tree.map(close, gradient(apply)(params), gradient(literal)(params))
 
 
+@pytest.mark.slow
 def test_padding_changes_nothing():
     module, params = build(downsample=3)
     ids = random_ids(13)

@@ -74,6 +74,7 @@ def test_pretrain_on_my_own_text(capsys):
     assert "s u b w o r d" in output
 
 
+@pytest.mark.slow
 def test_pretrain_on_a_mixture():
     write("web/a.txt", "\n".join(sentences(200)))
     write("code/a.jsonl", "".join(json.dumps({"content": t}) + "\n" for t in sentences(99, 1)))

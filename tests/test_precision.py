@@ -67,6 +67,7 @@ def test_an_int8_model_stays_near_the_exact_one(changes):
     assert 0 < np.linalg.norm(run(rounded) - run(params)) < 0.08 * np.linalg.norm(run(params))
 
 
+@pytest.mark.slow
 def test_a_run_loads_in_int8_and_cannot_train_in_it(pretrained, corpus, tmp_path):
     exact, rounded = (longchar.load(pretrained, precision=name) for name in (None, "int8"))
     texts, choices = sentences(3), ["the", "long"]

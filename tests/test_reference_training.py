@@ -172,6 +172,7 @@ def test_finetune_needs_only_roberta_and_a_task(roberta, tmp_path):
     assert longchar.load(tmp_path / "run").predict([("long " * 99, "b")])[0].endswith("equivalent")
 
 
+@pytest.mark.slow
 def test_roberta_finds_an_answer_in_any_window(roberta, tmp_path):
     data = {"data__path": write_squad(tmp_path / "a.json"), "data__target": "answer"}
     run = {"train__steps": 60, "optimizer__learning_rate": 0.01, "eval__every": 60}
