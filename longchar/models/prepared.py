@@ -1,11 +1,13 @@
 """For inference, a kernel may give way to a form of it that is quicker to apply."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import flax.linen as nn
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
+from longchar.models.weights import Path
 from longchar.platforms import matmul, operand_type, transposed
 
 PREPARED = "prepared"
@@ -34,8 +36,16 @@ class Transposed(NamedTuple):
         return matmul(x, self.rows, operand_type(x), "right")
 
 
-def with_transposed_kernels(layer: Any) -> Any:
-    flat = flatten_dict(layer)
-    for path in [path for path in flat if path[-1] == "kernel"]:
-        flat[(*path[:-1], PREPARED)] = Transposed(transposed(flat.pop(path)))
+def with_prepared_kernels(
+    params: Any,
+    prepare: Callable[[Array], Prepared],
+    is_chosen: Callable[[Path], bool] = lambda _: True,
+) -> Any:
+    flat = flatten_dict(params)
+    for path in [path for path in flat if path[-1] == "kernel" and is_chosen(path)]:
+        flat[(*path[:-1], PREPARED)] = prepare(flat.pop(path))
     return unflatten_dict(flat)
+
+
+def with_transposed_kernels(layer: Any) -> Any:
+    return with_prepared_kernels(layer, lambda kernel: Transposed(transposed(kernel)))

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, Int8
 
 from longchar.models.config import ModelConfig
-from longchar.models.prepared import PREPARED
+from longchar.models.prepared import PREPARED, with_prepared_kernels
 from longchar.models.weights import Declaration, Path
 from longchar.platforms import integer_matmul
 
@@ -48,10 +47,12 @@ def _rounded(rows: Float[Array, "*rows n"], reach: Float[Array, "*rows"]) -> tup
 
 def quantize(config: ModelConfig, params: Any, declarations: Mapping[Path, Declaration]) -> Any:
     """Replaces the kernels of the layers and of the logits. Embeddings stay as they are."""
-    flat, rounded = flatten_dict(params), jax.jit(lambda kernel: Quantized.of(kernel.mT))
-    for path, declaration in declarations.items():
-        if path[-1] == "kernel" and (declaration.is_stacked or path[:-1] == ("logits",)):
-            flat[(*path[:-1], PREPARED)] = rounded(flat.pop(path))
+
+    def is_rounded(path: Path) -> bool:
+        return path in declarations and (declarations[path].is_stacked or path[:-1] == ("logits",))
+
+    rounded = jax.jit(lambda kernel: Quantized.of(kernel.mT))
+    params = with_prepared_kernels(params, rounded, is_rounded)
     if config.predicts_ids and config.tie_embeddings:
-        flat["logits", PREPARED] = jax.jit(Quantized.of)(params["embedding"])
-    return unflatten_dict(flat)
+        params.setdefault("logits", {})[PREPARED] = jax.jit(Quantized.of)(params["embedding"])
+    return params
