@@ -1,16 +1,27 @@
 """The least time that some work can take on this machine, to set beside the time that it takes."""
 
 import functools
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 
+import longchar
 from benchmarks.machine import ON_CPU
 from benchmarks.timing import seconds_of
+from longchar.models.flops import training_flops
 from longchar.platforms import forward_matmul, integer_matmul
 
 _SIDE = 2048 if ON_CPU else 8192
 _TRIALS = 10
+
+
+def forward_flops(
+    model: longchar.Model, texts: Sequence[str], targets: Iterable[int]
+) -> list[float]:
+    """For each text, with as many targets as its entry says."""
+    pairs = zip(map(len, model.tokenizer.encode(texts)), targets, strict=False)
+    return [training_flops(model.config.model, *lengths) / 3 for lengths in pairs]
 
 
 def matmuls_alone(flops: float, dtype: str) -> dict[str, float]:

@@ -9,18 +9,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import longchar
-from benchmarks.bounds import matmuls_alone
+from benchmarks.bounds import forward_flops, matmuls_alone
 from benchmarks.machine import PEER_DEVICE, PEER_TYPES, PRECISIONS
 from benchmarks.peers.finetune import BATCH_SIZE
 from benchmarks.scale import measured
 from benchmarks.timing import Row, median_seconds, ratios
 from longchar.checkpoints.metrics_file import read_metrics
 from longchar.data.python_docs import python_docs
-from longchar.models.flops import training_flops
 from longchar.tasks.catalog import find_tasks
 
 T5, ROBERTA = "google-t5/t5-small", "FacebookAI/roberta-base"
@@ -49,19 +48,13 @@ def _with_scores(
         yield row | {"score": results.get(row["contender"], [None])[-1]}
 
 
-def _flops_of_one_pass(source: str, texts: Sequence[str], targets: int) -> list[float]:
-    model = longchar.load(source)
-    config = model.config.model
-    return [training_flops(config, len(ids), targets) / 3 for ids in model.tokenizer.encode(texts)]
-
-
 def evaluation(data_dir: str) -> Iterator[Row]:
     """Once each. The score is the mean over the tasks of their first metric."""
     tasks = find_tasks([DEV_SETS])
     splits = [(task, task.read("validation", data_dir)) for task in tasks]
     prompts = [[task.format(record.texts) for record in records] for task, records in splits]
     # Most labels are one subword and EOS.
-    flops = sum(_flops_of_one_pass(T5, [*itertools.chain(*prompts)], targets=2))
+    flops = sum(forward_flops(longchar.load(T5), [*itertools.chain(*prompts)], itertools.repeat(2)))
 
     def ours(folder: str, precision: str) -> tuple[float, float]:
         flags = f"--model={T5}", f"--tasks={DEV_SETS}", f"--data_dir={data_dir}"
@@ -110,8 +103,9 @@ def finetuning(data_dir: str) -> Iterator[Row]:
         arguments = ROBERTA, PEER_TYPES[-1], PEER_DEVICE, str(path), str(FINETUNING_STEPS)
         seconds, accuracy = _timed(folder, "-m", "benchmarks.peers.finetune", *arguments)
         results["transformers"] = seconds, float(accuracy)
+    model = longchar.load(ROBERTA)
     train, dev = (
-        _flops_of_one_pass(ROBERTA, [" ".join(texts) for texts, _ in split], targets=0)
+        forward_flops(model, [" ".join(texts) for texts, _ in split], itertools.repeat(0))
         for split in pairs
     )
     flops = 3 * FINETUNING_STEPS * BATCH_SIZE * statistics.fmean(train) + sum(dev)

@@ -15,12 +15,11 @@ import torch
 import transformers
 
 import longchar
-from benchmarks.bounds import matmuls_alone, reading_alone
+from benchmarks.bounds import forward_flops, matmuls_alone, reading_alone
 from benchmarks.machine import PEER_DEVICE
 from benchmarks.texts import sentences
 from benchmarks.timing import Row, compare
 from longchar.data.python_docs import python_docs
-from longchar.models.flops import training_flops
 
 T5 = "google-t5/t5-small"
 PROMPT = "translate English to German: "
@@ -74,7 +73,8 @@ def generate() -> Iterator[Row]:
                 if batch == 1:
                     limit = reading_alone(_bytes_per_token(model, dtype), NEW_TOKENS)
                 else:
-                    limit = matmuls_alone(_flops(model, texts, [NEW_TOKENS] * batch), dtype)
+                    flops = sum(forward_flops(model, texts, [NEW_TOKENS] * batch))
+                    limit = matmuls_alone(flops, dtype)
                 yield from compare(f"generate, {dtype}, batch {batch}", ours, peers, limit)
             peers = {
                 f"CTranslate2 {dtype}, in batches of {size}": functools.partial(
@@ -85,18 +85,13 @@ def generate() -> Iterator[Row]:
             ours = {"longchar": functools.partial(model.generate, real)}
             outputs["longchar", dtype] = written = model.generate(real, 64)
             lengths = [*map(len, model.tokenizer.encode(written))]
-            limit = matmuls_alone(_flops(model, real, lengths), dtype)
+            limit = matmuls_alone(sum(forward_flops(model, real, lengths)), dtype)
             yield from compare(f"generate, {dtype}, {len(real)} sentences", ours, peers, limit)
             outputs["CTranslate2", dtype] = translate(dtype, real, max_decoding_length=64)
     for name in "longchar", "CTranslate2":
         changed = np.not_equal(outputs[name, "float32"], outputs[name, "int8"]).sum()
         work = f"Of {len(real)} translations, changed by int8"
         yield {"work": work, "contender": name, "count": int(changed)}
-
-
-def _flops(model: longchar.Model, texts: list[str], outputs: list[int]) -> float:
-    pairs = zip(map(len, model.tokenizer.encode(texts)), outputs, strict=True)
-    return sum(training_flops(model.config.model, *lengths) for lengths in pairs) / 3
 
 
 def _bytes_per_token(model: longchar.Model, dtype: str) -> int:
